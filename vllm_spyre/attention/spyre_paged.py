@@ -1,0 +1,14 @@
+"""The card's paged attention: FMS's own operators, which the compiler recognises."""
+
+import fms.utils.spyre.paged  # noqa: F401  (registers spyre_paged_attn)
+import torch
+
+from vllm_spyre.deployment import Deployment
+from vllm_spyre.shapes import BLOCK_SIZE
+
+
+def allocate_layer(deployment: Deployment) -> tuple[torch.Tensor, torch.Tensor]:
+    """These only tell the compiler a shape: the real cache lives on the card."""
+    blocks, heads = deployment.limits.num_blocks, deployment.kv_heads_per_rank
+    shape = (blocks, BLOCK_SIZE, heads, deployment.head_size)
+    return torch.zeros(shape, dtype=torch.float16), torch.zeros(shape, dtype=torch.float16)

@@ -1,0 +1,216 @@
+"""The card's geometry: its limits, and where each token of a call goes.
+
+Everything here is integers in and integers out. The scheduler asks what fits, and the runner asks
+where things go. *tkv* is a row's KV length, left padding included.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+BLOCK_SIZE = 64
+PAD_BLOCK = 0  # vLLM's null block, which no request is ever given
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+@dataclass(frozen=True)
+class StaticShape:
+    prompt_len: int
+    new_tokens: int  # 0 for pooling
+    batch_size: int
+
+    @property
+    def volume(self) -> int:
+        return self.batch_size * (self.prompt_len + self.new_tokens)
+
+    def __str__(self) -> str:
+        new_tokens = f", {self.new_tokens} new tokens" if self.new_tokens else ""
+        return f"(prompt {self.prompt_len}{new_tokens}, batch {self.batch_size})"
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_model_len: int
+    max_num_seqs: int  # requests in flight; may exceed max_batch
+    max_batch: int  # rows in one call
+    max_volume: int  # rows x padded context in one decode call
+    num_blocks: int  # the pad block included
+    chunk_size: int = 0  # continuous batching only
+    min_batch: int = 1  # a smaller decode repeats its last row
+    max_drafts: int = 0  # extra decode rows for each request
+    # The padded KV tokens that cost as much to read as the weights do. None if padding is free.
+    call_cost: int | None = None
+    interleave: bool = True  # whether a decode step runs between two chunks
+    static_shapes: tuple[StaticShape, ...] = ()
+
+    @property
+    def max_tkv(self) -> int:
+        """The widest table of any call, in tokens. Padding can take a last chunk past the end."""
+        return round_up(self.max_model_len, self.chunk_size or 1)
+
+    def rows_at(self, width: int) -> int:
+        """How many rows one decode call holds when its table is `width` blocks wide."""
+        return min(self.max_batch, self.max_volume // (width * BLOCK_SIZE))
+
+
+def pick_shape(
+    shapes: Iterable[StaticShape], prompt_len: int, new_tokens: int, rows: int = 1
+) -> StaticShape | None:
+    """The cheapest shape that holds `rows` requests of up to these lengths."""
+    fitting = (
+        shape
+        for shape in shapes
+        if prompt_len <= shape.prompt_len
+        and new_tokens <= shape.new_tokens
+        and rows <= shape.batch_size
+    )
+    return min(fitting, key=lambda shape: shape.volume, default=None)
+
+
+def chunk_end(prefill_len: int, computed: int, chunk_size: int) -> int:
+    """Where the chunk that holds token `computed` ends.
+
+    A prompt must end in the last block of its last chunk, so edges are counted back from there.
+    """
+    later_chunks = (round_up(prefill_len, BLOCK_SIZE) - computed - 1) // chunk_size
+    return min(prefill_len, round_up(prefill_len, BLOCK_SIZE) - later_chunks * chunk_size)
+
+
+@dataclass(frozen=True)
+class ChunkLayout:
+    """One prefill call. Its columns are left fillers, `positions`, then right fillers."""
+
+    size: int
+    positions: range  # the sequence's tokens that the call carries
+    columns: range  # where they lie
+    fresh: range  # the columns whose KV is not in the cache yet
+    table: list[int]
+    written: list[int]  # the block that each 64 columns are stored in
+    left_pad: int
+
+    @property
+    def tkv(self) -> int:
+        return len(self.table) * BLOCK_SIZE
+
+
+def chunk_layout(start: int, end: int, blocks: Sequence[int], chunk_size: int) -> ChunkLayout:
+    """Lay out the chunk that computes tokens [start, end). `start` lies on a block edge.
+
+    The card reruns any earlier tokens that share the chunk. Their blocks may be shared with other
+    requests, so those writes go to the pad block.
+    """
+    padded_end = round_up(end, BLOCK_SIZE)
+    origin = padded_end - chunk_size  # the position of column 0, negative among left fillers
+    if start % BLOCK_SIZE or not max(origin, 0) <= start < end:
+        raise ValueError(f"tokens [{start}, {end}) are not part of one chunk of {chunk_size}")
+    left_pad = -padded_end % chunk_size
+    own = list(blocks[: padded_end // BLOCK_SIZE])
+    return ChunkLayout(
+        size=chunk_size,
+        positions=range(max(origin, 0), end),
+        columns=range(max(-origin, 0), end - origin),
+        fresh=range(start - origin, end - origin),
+        table=[PAD_BLOCK] * (left_pad // BLOCK_SIZE) + own,
+        written=[PAD_BLOCK] * ((start - origin) // BLOCK_SIZE) + own[start // BLOCK_SIZE :],
+        left_pad=left_pad,
+    )
+
+
+@dataclass(frozen=True)
+class DecodeLayout:
+    """One token for each row. Tables are padded on the left, so all rows end in the last column."""
+
+    tables: list[list[int]]
+    tkv: list[int]
+    left_pad: list[int]
+    slots: list[int]
+
+    @property
+    def positions(self) -> list[int]:
+        return [tkv - pad - 1 for tkv, pad in zip(self.tkv, self.left_pad, strict=True)]
+
+    @property
+    def volume(self) -> int:
+        return len(self.tables) * len(self.tables[0]) * BLOCK_SIZE
+
+
+def decode_layout(positions: Sequence[int], blocks: Sequence[list[int]]) -> DecodeLayout:
+    """Lay out rows whose new tokens sit at `positions`. A row may own more blocks than it needs."""
+    width = max(positions) // BLOCK_SIZE + 1
+    layout = DecodeLayout([], [], [], [])
+    for position, own in zip(positions, blocks, strict=True):
+        last, offset = divmod(position, BLOCK_SIZE)
+        pad_blocks = width - last - 1
+        layout.tables.append([PAD_BLOCK] * pad_blocks + own[: last + 1])
+        layout.left_pad.append(pad_blocks * BLOCK_SIZE)
+        layout.tkv.append(pad_blocks * BLOCK_SIZE + position + 1)
+        layout.slots.append(own[last] * BLOCK_SIZE + offset)
+    return layout
+
+
+def split_decode(layout: DecodeLayout, boundaries: Sequence[int]) -> list[DecodeLayout]:
+    """Cut a batch before each of the rows `boundaries`, and pad each part to its own width."""
+    parts = []
+    for start, stop in pairwise([0, *boundaries, len(layout.tables)]):
+        if start >= stop:
+            raise ValueError(
+                f"boundaries {list(boundaries)} leave an empty slice of {len(layout.tables)} rows"
+            )
+        surplus = min(layout.left_pad[start:stop])
+        parts.append(
+            DecodeLayout(
+                tables=[table[surplus // BLOCK_SIZE :] for table in layout.tables[start:stop]],
+                tkv=[tkv - surplus for tkv in layout.tkv[start:stop]],
+                left_pad=[pad - surplus for pad in layout.left_pad[start:stop]],
+                slots=layout.slots[start:stop],
+            )
+        )
+    return parts
+
+
+def fill_decode(layout: DecodeLayout, min_batch: int) -> DecodeLayout:
+    """Repeat the last row, slot included, until the batch has `min_batch` rows."""
+    missing = min_batch - len(layout.tables)
+    if missing <= 0:
+        return layout
+    return DecodeLayout(
+        tables=layout.tables + layout.tables[-1:] * missing,
+        tkv=layout.tkv + layout.tkv[-1:] * missing,
+        left_pad=layout.left_pad + layout.left_pad[-1:] * missing,
+        slots=layout.slots + layout.slots[-1:] * missing,
+    )
+
+
+def micro_batch_boundaries(widths: Sequence[int], limits: Limits) -> list[int]:
+    """The cheapest way to cut rows into legal calls. `widths` are in blocks, and ascend.
+
+    A call costs one read of the weights, plus its rows times its widest row.
+    """
+    rows = len(widths)
+    if limits.call_cost is None:
+        call_cost = rows * widths[-1] * BLOCK_SIZE  # more than any cut can save
+    else:
+        call_cost = limits.call_cost
+    padding = (rows * widths[-1] - sum(widths)) * BLOCK_SIZE
+    if rows <= limits.rows_at(widths[-1]) and padding <= call_cost:
+        return []
+    best = [(0, 0)]  # for each number of leading rows: their least cost, and their last cut
+    for stop, width in enumerate(widths, start=1):
+        row_cost = width * BLOCK_SIZE
+        best.append(
+            min(
+                (best[start][0] + call_cost + max(stop - start, limits.min_batch) * row_cost, start)
+                for start in range(max(stop - limits.rows_at(width), 0), stop)
+            )
+        )
+    boundaries = []
+    while rows := best[rows][1]:
+        boundaries.append(rows)
+    return boundaries[::-1]
