@@ -1,0 +1,66 @@
+"""How much of this machine the process may use. A container sees more than it is given."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+def cpu_count() -> int:
+    """The physical cores that we may run on, or fewer if a cgroup's quota says so."""
+    return max(min([_physical_cores(), *_cpu_quotas()]), 1)
+
+
+def available_memory() -> int:
+    """The bytes that can be taken without swapping, and without reaching a cgroup's limit."""
+    return max(min([psutil.virtual_memory().available, *_memory_headrooms()]), 0)
+
+
+def _physical_cores() -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or 1
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({_read(ROOT / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+
+
+def _cpu_quotas() -> Iterator[int]:
+    for group in _cgroups("cpu"):
+        quota, _, period = _read(group / "cpu.max").partition(" ")
+        if not quota:
+            quota, period = _read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")
+        if quota.isdecimal():  # no quota reads "max" or -1
+            # Rounded down: a thread that is throttled holds up all the others.
+            yield math.floor(int(quota) / int(period))
+
+
+def _memory_headrooms() -> Iterator[int]:
+    for group in _cgroups("memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+        if limit.isdecimal() and used.isdecimal():
+            stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            # Cached files count as used, but the kernel gives them up on demand.
+            prefix = "total_" if "total_inactive_file" in stat else ""
+            cached = sum(int(stat.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+            yield int(limit) - int(used) + cached
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Our cgroup and its ancestors, v1 or v2: a limit on any of them binds us."""
+    for line in _read(ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = ROOT / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(name.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
