@@ -1,0 +1,149 @@
+"""The edits that a request's parameters make to its logits before a token is chosen."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+from vllm.config import ReasoningConfig
+from vllm.sampling_params import SamplingParams
+
+# Edits a row of logits in place, given the tokens so far. Between calls, the tokens only grow.
+Rule = Callable[[np.ndarray, list[int]], None]
+
+
+def built_in_rules(params: SamplingParams, prompt: list[int], vocab_size: int) -> list[Rule]:
+    """The rules that the request uses, in vLLM's order."""
+    rules: list[Rule] = []
+    if params.allowed_token_ids:
+        rules.append(AllowedTokens(params.allowed_token_ids))
+    if params.logit_bias:
+        rules.append(LogitBias(params.logit_bias))
+    if params.min_tokens:
+        rules.append(MinTokens(params, len(prompt), vocab_size))
+    if params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty:
+        rules.append(Penalties(params, prompt))
+    if params.bad_words_token_ids:
+        rules.append(BadWords(params.bad_words_token_ids, len(prompt), vocab_size))
+    return rules
+
+
+def apply_grammar(row: np.ndarray, bitmask: np.ndarray) -> None:
+    """Bit `t % 32` of word `t // 32` is set when token `t` may come next."""
+    octets = bitmask.astype("<i4", copy=False).view(np.uint8)
+    allowed = np.unpackbits(octets, count=len(row), bitorder="little").view(bool)
+    np.putmask(row, ~allowed, -np.inf)
+
+
+class AllowedTokens:
+    def __init__(self, token_ids: list[int]) -> None:
+        self._ids = np.array(token_ids)
+
+    def __call__(self, row: np.ndarray, tokens: list[int]) -> None:
+        kept = row[self._ids]
+        row.fill(-np.inf)
+        row[self._ids] = kept
+
+
+class LogitBias:
+    def __init__(self, biases: dict[int, float]) -> None:
+        self._ids = np.array(list(biases))
+        self._biases = np.array(list(biases.values()), np.float32)
+
+    def __call__(self, row: np.ndarray, tokens: list[int]) -> None:
+        row[self._ids] += self._biases
+
+
+class MinTokens:
+    def __init__(self, params: SamplingParams, prompt_len: int, vocab_size: int) -> None:
+        self._min_len = prompt_len + params.min_tokens
+        # A checkpoint may name an end-of-text token that its model cannot produce.
+        self._stop_ids = [token for token in params.all_stop_token_ids if 0 <= token < vocab_size]
+        self._has_grammar = params.structured_outputs is not None
+
+    def __call__(self, row: np.ndarray, tokens: list[int]) -> None:
+        if len(tokens) >= self._min_len:
+            return
+        stop_logits = row[self._stop_ids]
+        row[self._stop_ids] = -np.inf
+        # A grammar that is complete has to stop, however short the text.
+        if self._has_grammar and row.max() == -np.inf:
+            row[self._stop_ids] = stop_logits
+
+
+class Penalties:
+    """Repetition counts the prompt and the output; frequency and presence, the output alone."""
+
+    def __init__(self, params: SamplingParams, prompt: list[int]) -> None:
+        self._params = params
+        self._num_read = len(prompt)
+        distinct = dict.fromkeys(prompt if params.repetition_penalty != 1 else ())
+        self._index_of = {token: index for index, token in enumerate(distinct)}
+        self._ids = np.array(list(distinct), np.int64)
+        self._output_counts = np.zeros(len(distinct), np.float32)
+
+    def __call__(self, row: np.ndarray, tokens: list[int]) -> None:
+        self._count(tokens[self._num_read :])
+        self._num_read = len(tokens)
+        params, counts, logits = self._params, self._output_counts, row[self._ids]
+        if (repetition := params.repetition_penalty) != 1:
+            logits = np.where(logits > 0, logits / repetition, logits * repetition)
+        if params.frequency_penalty or params.presence_penalty:
+            logits -= params.frequency_penalty * counts + params.presence_penalty * np.sign(counts)
+        row[self._ids] = logits
+
+    def _count(self, output: list[int]) -> None:
+        if unseen := [token for token in dict.fromkeys(output) if token not in self._index_of]:
+            self._index_of.update((token, at) for at, token in enumerate(unseen, len(self._ids)))
+            self._ids = np.append(self._ids, unseen)
+            self._output_counts = np.append(self._output_counts, np.zeros(len(unseen), np.float32))
+        for token in output:
+            self._output_counts[self._index_of[token]] += 1
+
+
+class BadWords:
+    """Bans a word's last token when the output, not the prompt, ends with the rest of it."""
+
+    def __init__(self, words: list[list[int]], prompt_len: int, vocab_size: int) -> None:
+        self._prompt_len = prompt_len
+        self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for *start, last in words:
+            # A tokenizer may know more tokens than its model does.
+            if last < vocab_size:
+                self._banned_after[tuple(start)].append(last)
+        self._lengths = {len(start) for start in self._banned_after}
+
+    def __call__(self, row: np.ndarray, tokens: list[int]) -> None:
+        for length in self._lengths:
+            begin = len(tokens) - length
+            if begin >= self._prompt_len and (ids := self._banned_after.get(tuple(tokens[begin:]))):
+                row[ids] = -np.inf
+
+
+class ThinkingBudget:
+    """Forces the closing words once an open reasoning section has used up its tokens."""
+
+    def __init__(self, budget: int, config: ReasoningConfig) -> None:
+        self._budget = budget
+        self._opening: list[int] = config.reasoning_start_token_ids
+        self._natural_closing: list[int] = config.natural_reasoning_end_token_ids
+        self._forced_closing: list[int] = config.reasoning_end_token_ids
+        self._num_read = 0
+        self._thinking_since: int | None = None
+
+    def __call__(self, row: np.ndarray, tokens: list[int]) -> None:
+        for end in range(self._num_read + 1, len(tokens) + 1):
+            if _ends_with(tokens, end, self._natural_closing):
+                self._thinking_since = None
+            elif _ends_with(tokens, end, self._opening):
+                self._thinking_since = end
+        self._num_read = end = len(tokens)
+        if self._thinking_since is None or end - self._thinking_since < self._budget:
+            return
+        closing = self._forced_closing
+        written = max(n for n in range(len(closing)) if _ends_with(tokens, end, closing[:n]))
+        row.fill(-np.inf)
+        row[closing[written]] = 0
+
+
+def _ends_with(tokens: list[int], end: int, suffix: list[int]) -> bool:
+    return end >= len(suffix) and tokens[end - len(suffix) : end] == suffix

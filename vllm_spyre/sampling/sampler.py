@@ -1,0 +1,234 @@
+"""Turns a step's logits into each request's next tokens.
+
+Rows are handled one by one, and all state belongs to a request. So a request's tokens do not
+depend on its batch, and its failure is its own. A draft is accepted when it equals the token
+chosen at its row, which leaves the output exactly as it would be without drafts.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.sampling_params import SamplingParams, SamplingType
+from vllm.v1.core.sched.output import GrammarOutput
+from vllm.v1.outputs import LogprobsLists
+
+from vllm_spyre.log import get_logger
+from vllm_spyre.sampling.custom import CustomProcessors
+from vllm_spyre.sampling.draw import Lottery, mask_outside_nucleus
+from vllm_spyre.sampling.ngram import NgramDrafter
+from vllm_spyre.sampling.rules import Rule, ThinkingBudget, apply_grammar, built_in_rules
+from vllm_spyre.sampling.scores import Scores, ranked_ids, reported_values, score, stack
+
+logger = get_logger(__name__)
+
+# Stands for the best token of a row that holds NaN or infinity.
+UNSOUND = -1
+
+
+@dataclass(slots=True)
+class Sampled:
+    # For each request, its accepted drafts and one more token; or nothing, if it failed.
+    tokens: list[list[int]]
+    logprobs: LogprobsLists | None
+
+
+@dataclass(slots=True)
+class _Request:
+    params: SamplingParams
+    tokens: list[int]
+    max_len: int
+    # None when the request is greedy.
+    seed: int | None
+    rules: list[Rule]
+    drafter: NgramDrafter | None
+
+
+@dataclass(slots=True)
+class _Reply:
+    tokens: list[int]
+    # One for each token, if the request wants logprobs.
+    scores: list[Scores]
+
+
+class _NoChoiceError(Exception):
+    """A row of logits offers no token."""
+
+
+class Sampler:
+    def __init__(self, vllm_config: VllmConfig, max_rows: int) -> None:
+        model_config = vllm_config.model_config
+        self._config = vllm_config
+        self._vocab_size: int = model_config.get_vocab_size()
+        self._logprobs_mode: str = model_config.logprobs_mode
+        self._reports_raw = self._logprobs_mode.startswith("raw_")
+        speculation = vllm_config.speculative_config
+        self._max_drafts: int = speculation.num_speculative_tokens if speculation else 0
+        self._row_numbers = np.arange(max_rows)
+        self._seeds = np.random.default_rng(model_config.seed % 2**64)
+        self._lottery = Lottery(self._vocab_size)
+        self._custom = CustomProcessors(vllm_config)
+        self._requests: dict[str, _Request] = {}
+
+    def add(
+        self, request_id: str, params: SamplingParams, tokens: Sequence[int], prompt_len: int
+    ) -> None:
+        """`tokens` is the prompt, and whatever was generated before a preemption.
+
+        A request that cannot be set up fails when it is first sampled.
+        """
+        self.remove(request_id)
+        try:
+            self._requests[request_id] = self._set_up(request_id, params, list(tokens), prompt_len)
+        except Exception:
+            logger.exception("Request %s cannot be sampled.", request_id)
+
+    def remove(self, request_id: str) -> None:
+        self._requests.pop(request_id, None)
+        self._custom.remove(request_id)
+
+    def sample(
+        self,
+        request_ids: list[str],
+        logits: torch.Tensor,
+        drafts: dict[str, list[int]],
+        grammar: GrammarOutput | None,
+    ) -> Sampled:
+        """`logits` has a row for each request and one for each of its drafts. It is overwritten."""
+        rows = logits.numpy()
+        favourites = rows.argmax(1)
+        # argmax prefers NaN to any number, so a row is sound if its favourite is finite.
+        favourites[~np.isfinite(rows[self._row_numbers[: len(rows)], favourites])] = UNSOUND
+        bitmasks = self._bitmasks(grammar)
+        replies = []
+        end = 0
+        with np.errstate(all="ignore"):
+            for request_id in request_ids:
+                guesses = drafts.get(request_id, ())
+                start, end = end, end + 1 + len(guesses)
+                replies.append(
+                    self._reply(
+                        request_id,
+                        rows[start:end],
+                        favourites[start:end].tolist(),
+                        guesses,
+                        bitmasks.get(request_id),
+                    )
+                )
+        return Sampled([reply.tokens for reply in replies], _logprobs_lists(replies))
+
+    def propose(self, request_id: str) -> list[int]:
+        """Drafts for the request's next step."""
+        request = self._requests.get(request_id)
+        if request is None or request.drafter is None:
+            return []
+        room = request.max_len - len(request.tokens) - 1
+        return request.drafter.propose(request.tokens, min(self._max_drafts, room))
+
+    def _set_up(
+        self, request_id: str, params: SamplingParams, tokens: list[int], prompt_len: int
+    ) -> _Request:
+        rules = built_in_rules(params, tokens[:prompt_len], self._vocab_size)
+        rules += self._custom.add(request_id, params, tokens, prompt_len)
+        if params.thinking_token_budget is not None:
+            rules.append(
+                ThinkingBudget(params.thinking_token_budget, self._config.reasoning_config)
+            )
+        drafter = None
+        if speculation := self._config.speculative_config:
+            drafter = NgramDrafter(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+        max_len = self._config.model_config.max_model_len
+        if params.max_tokens is not None:
+            max_len = min(max_len, prompt_len + params.max_tokens)
+        return _Request(params, tokens, max_len, self._seed_for(params), rules, drafter)
+
+    def _seed_for(self, params: SamplingParams) -> int | None:
+        if params.sampling_type == SamplingType.GREEDY:
+            return None
+        return int(self._seeds.integers(2**63)) if params.seed is None else params.seed % 2**64
+
+    def _bitmasks(self, grammar: GrammarOutput | None) -> dict[str, np.ndarray]:
+        if grammar is None:
+            return {}
+        # Each request has a mask for every draft that it could have, used or not.
+        stride = 1 + self._max_drafts
+        return {
+            request_id: grammar.grammar_bitmask[index * stride : (index + 1) * stride]
+            for index, request_id in enumerate(grammar.structured_output_request_ids)
+        }
+
+    def _reply(
+        self,
+        request_id: str,
+        rows: np.ndarray,
+        favourites: list[int],
+        guesses: Sequence[int],
+        bitmasks: np.ndarray | None,
+    ) -> _Reply:
+        """A fault at a draft's row keeps the tokens before it, since they may end the request."""
+        reply = _Reply([], [])
+        request = self._requests.get(request_id)
+        if request is None:
+            return reply
+        try:
+            for index, favourite in enumerate(favourites):
+                bitmask = None if bitmasks is None else bitmasks[index]
+                token, scores = self._choose(request, rows[index], favourite, bitmask)
+                request.tokens.append(token)
+                reply.tokens.append(token)
+                if scores is not None:
+                    reply.scores.append(scores)
+                if index == len(guesses) or token != guesses[index]:
+                    break
+        except _NoChoiceError as error:
+            logger.error("Request %s has no next token: %s.", request_id, error)
+        except Exception:
+            logger.exception("Request %s failed in sampling.", request_id)
+        return reply
+
+    def _choose(
+        self, request: _Request, row: np.ndarray, favourite: int, bitmask: np.ndarray | None
+    ) -> tuple[int, Scores | None]:
+        if favourite == UNSOUND:
+            raise _NoChoiceError("the model's logits are NaN or infinite")
+        params = request.params
+        wants_scores = params.num_logprobs is not None
+        if bitmask is not None:
+            apply_grammar(row, bitmask)
+        # As in vLLM, even raw logprobs come after the grammar.
+        reported = row.copy() if wants_scores and self._reports_raw else row
+        for rule in request.rules:
+            rule(row, request.tokens)
+        token = _best_remaining(row) if request.rules or bitmask is not None else favourite
+        if request.seed is not None:
+            if not math.isfinite(row[token] / np.float32(params.temperature)):
+                raise _NoChoiceError("its logits overflow at its temperature")
+            token = self._lottery.draw(row, params, request.seed, len(request.tokens))
+        if not wants_scores:
+            return token, None
+        if not self._reports_raw and params.top_p < 1:
+            mask_outside_nucleus(row, params.top_p, token)
+        alternatives = params.logprob_token_ids or ranked_ids(reported, params.logprobs)
+        values = reported_values(reported, self._logprobs_mode)
+        return token, score(reported, values, token, alternatives)
+
+
+def _best_remaining(row: np.ndarray) -> int:
+    token = int(row.argmax())
+    if row[token] == -np.inf:
+        raise _NoChoiceError("its constraints together rule out every token")
+    if not math.isfinite(row[token]):
+        raise _NoChoiceError("a penalty or a logits processor made its logits NaN or infinite")
+    return token
+
+
+def _logprobs_lists(replies: list[_Reply]) -> LogprobsLists | None:
+    positions = [scores for reply in replies for scores in reply.scores]
+    if not positions:
+        return None
+    starts = list(accumulate((len(reply.scores) for reply in replies), initial=0))
+    return LogprobsLists(*stack(positions), starts)

@@ -1,0 +1,91 @@
+"""Refuses, at the door, the sampling parameters that vLLM lets through and we cannot serve."""
+
+from functools import cache
+from typing import NoReturn
+
+import msgspec
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+# vLLM has limits of its own for stop strings, stop ids, bad words and logprob ids.
+MAX_N = 1024
+MAX_ALLOWED_TOKEN_IDS = 2**18
+# Logprobs at one position, over all `n` completions of a request.
+MAX_LOGPROBS_PER_POSITION = 2**20
+# A bias or a repetition penalty within this scale cannot overflow a float32 logit.
+MAX_SCALE = 1e30
+
+# Fields that are refused when they are set, and what they ask for.
+UNSUPPORTED_FIELDS = {
+    "watermarking": "watermarking",
+    "trace_decode_token_ids": "trace replay",
+    "routed_experts_prompt_start": "returning routed experts",
+}
+
+
+def check_sampling_params(params: SamplingParams, vocab_size: int) -> None:
+    """Runs after vLLM's own checks, which cover ranges and token ids."""
+    _check_encoding(params)
+    for field, feature in UNSUPPORTED_FIELDS.items():
+        if getattr(params, field):
+            _refuse(field, f"asks for {feature}, which vllm-spyre does not support. Leave it out.")
+    _check_sizes(params, vocab_size)
+    _check_scales(params)
+    _check_a_token_remains(params)
+
+
+def _refuse(field: str, problem: str) -> NoReturn:
+    raise VLLMValidationError(f"{field} {problem}", parameter=field)
+
+
+@cache
+def _field_decoders() -> dict[str, MsgpackDecoder]:
+    fields = msgspec.structs.fields(SamplingParams)
+    return {field.name: MsgpackDecoder(field.type) for field in fields}
+
+
+def _check_encoding(params: SamplingParams) -> None:
+    """Every field must survive the trip to the engine's process, where it is too late to refuse."""
+    encoder = MsgpackEncoder()
+    for field, decoder in _field_decoders().items():
+        if (value := getattr(params, field)) is None:
+            continue
+        try:
+            decoder.decode(encoder.encode(value))
+        except OverflowError:
+            _refuse(field, "holds an integer that does not fit in 64 bits.")
+        except UnicodeError:
+            _refuse(field, "holds text that is not valid Unicode.")
+        except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+            _refuse(field, f"has the wrong type: {error}")
+    # Each of the n completions takes the next seed.
+    if params.seed is not None and params.seed + params.n > 2**64:
+        _refuse("seed", "plus n must fit in 64 bits.")
+
+
+def _check_sizes(params: SamplingParams, vocab_size: int) -> None:
+    if params.n > MAX_N:
+        _refuse("n", f"must be at most {MAX_N}, got {params.n}.")
+    if len(params.allowed_token_ids or ()) > MAX_ALLOWED_TOKEN_IDS:
+        _refuse("allowed_token_ids", f"may hold at most {MAX_ALLOWED_TOKEN_IDS} ids.")
+    for field in ("logprobs", "prompt_logprobs"):
+        count = getattr(params, field) or 0
+        if params.n * (vocab_size if count == -1 else count) > MAX_LOGPROBS_PER_POSITION:
+            _refuse(field, f"times n must be at most {MAX_LOGPROBS_PER_POSITION}. Lower either.")
+
+
+def _check_scales(params: SamplingParams) -> None:
+    if not all(abs(bias) <= MAX_SCALE for bias in (params.logit_bias or {}).values()):
+        _refuse("logit_bias", f"must hold numbers within ±{MAX_SCALE:g}. -100 bans a token.")
+    if not 1 / MAX_SCALE <= params.repetition_penalty <= MAX_SCALE:
+        _refuse("repetition_penalty", f"must be between {1 / MAX_SCALE:g} and {MAX_SCALE:g}.")
+
+
+def _check_a_token_remains(params: SamplingParams) -> None:
+    allowed = params.allowed_token_ids
+    if allowed and params.min_tokens and params.all_stop_token_ids.issuperset(allowed):
+        _refuse(
+            "allowed_token_ids",
+            "holds only stop tokens, which min_tokens forbids. Allow another, or drop min_tokens.",
+        )
