@@ -49,3 +49,49 @@ def save_decoder(folder, model_type="llama", dtype=torch.float16, seed=0, **conf
     model.to(dtype).save_pretrained(folder)
     save_tokenizer(folder)
     return str(folder)
+
+
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.125,
+    "logits_scaling": 2.0,
+}
+DENSE_GRANITE_4 = {
+    **GRANITE,
+    "model_type": "granitemoehybrid",
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "layer_types": ["attention", "attention"],
+    "position_embedding_type": "rope",
+    "shared_intermediate_size": 96,
+    "mamba_n_heads": 8,
+}
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+YARN_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 256,
+}
+# One of each family, as `save_decoder` takes it, with the features of its real checkpoints.
+FAMILIES = {
+    "llama": {"rope_parameters": LLAMA_3_ROPE},
+    "granite": {
+        **GRANITE,
+        "model_type": "granite",
+        "rope_parameters": YARN_ROPE,
+        "tie_word_embeddings": True,
+    },
+    "granite_4": {**DENSE_GRANITE_4, "tie_word_embeddings": True},
+    "mistral": {"model_type": "mistral", "head_dim": 32, "sliding_window": None},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
+    "gpt_bigcode": {"model_type": "gpt_bigcode"},
+}

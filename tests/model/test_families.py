@@ -1,0 +1,87 @@
+"""Every family, and every config field that changes its arithmetic, against transformers."""
+
+import pytest
+import torch
+
+from tests.support.decoders import last_logprobs, start_decoder
+from tests.support.reference import TOLERANCE, random_tokens, reference_logprobs
+from tests.support.tiny_models import FAMILIES, YARN_ROPE
+
+MODES = ["continuous", "static"]
+# Two chunks; and a prompt as long as the KV head count, with the token that FMS takes for padding.
+SEQUENCES = [random_tokens(150), [7, 0, 9, 0, 5]]
+BIASES = {"attention_bias": True, "mlp_bias": True}
+FEATURES = {
+    "llama, multi-query, tied": {"num_key_value_heads": 1, "tie_word_embeddings": True},
+    "llama, full attention, biases": {"num_key_value_heads": 4, **BIASES},
+    "llama, own head size": {"head_dim": 32, "rope_parameters": YARN_ROPE},
+    "llama, gelu, large epsilon": {"hidden_act": "gelu", "rms_norm_eps": 0.01},
+    "llama, linear rope": {
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
+    },
+    "llama, width that rounds down": {"hidden_size": 88, "intermediate_size": 120},
+    "granite, untied, biases": {**FAMILIES["granite"], "tie_word_embeddings": False, **BIASES},
+    "granite, own head size": {**FAMILIES["granite"], "head_dim": 32, "num_key_value_heads": 1},
+    "granite 4, biases": {**FAMILIES["granite_4"], "attention_bias": True},
+    "mistral, within its window": {"model_type": "mistral", "sliding_window": 256},
+    "mistral, yarn, tied": {
+        **FAMILIES["mistral"],
+        "rope_parameters": YARN_ROPE,
+        "tie_word_embeddings": True,
+    },
+    "qwen3, yarn, untied, biases": {
+        "model_type": "qwen3",
+        "head_dim": 16,
+        "rope_parameters": YARN_ROPE,
+        "attention_bias": True,
+    },
+    "bigcode, full attention, untied": {
+        "model_type": "gpt_bigcode",
+        "multi_query": False,
+        "num_key_value_heads": 4,
+        "tie_word_embeddings": False,
+    },
+    "bigcode, unscaled, relu": {
+        "model_type": "gpt_bigcode",
+        "scale_attn_weights": False,
+        "activation_function": "relu",
+        "n_inner": 80,
+    },
+    "bigcode, gelu_new": {"model_type": "gpt_bigcode", "activation_function": "gelu_new"},
+}
+
+
+def assert_matches_transformers(folder, backend, mode, **fields):
+    actual = last_logprobs(start_decoder(folder, backend, mode, **fields), SEQUENCES)
+    expected = torch.stack([reference_logprobs(folder, tokens)[-4:] for tokens in SEQUENCES])
+    tolerance = TOLERANCE if backend == "emulator" else 1e-3
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("backend", ["eager"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(saved, family, backend, mode):
+    assert_matches_transformers(saved(**FAMILIES[family]), backend, mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("backend", ["eager"])
+@pytest.mark.parametrize("feature", FEATURES)
+def test_feature(saved, feature, backend, mode):
+    assert_matches_transformers(saved(**FEATURES[feature]), backend, mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "config",
+    [
+        {**FAMILIES["llama"], **BIASES},
+        {**FAMILIES["granite"], **BIASES},
+        FAMILIES["granite_4"],
+        FAMILIES["mistral"],
+    ],
+    ids=lambda config: config.get("model_type", "llama"),
+)
+def test_widened_heads_change_nothing(saved, config, mode):
+    assert_matches_transformers(saved(**config), "eager", mode, head_size=80)

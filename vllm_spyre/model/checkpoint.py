@@ -1,0 +1,85 @@
+"""A folder of weight files, read one tensor at a time."""
+
+import json
+import pickle
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch.serialization import LoadEndianness, set_default_load_endianness
+
+from vllm_spyre.errors import ConfigError
+
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+_DAMAGE = (SafetensorError, pickle.UnpicklingError, OSError, EOFError, RuntimeError, ValueError)
+
+
+def some(names: Iterable[str], shown: int = 8) -> str:
+    """A list short enough for an error message."""
+    names = sorted(names)
+    more = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + more
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (*_DAMAGE, LookupError) as error:
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise ConfigError(
+            f"{file} is missing, cut short or damaged ({reason}). Download or copy it again."
+        ) from error
+
+
+class Checkpoint:
+    """Only the tensors whose keys start with `prefix` are seen, and they are seen without it."""
+
+    def __init__(self, folder: Path, prefix: str = "", names: Iterable[str] = MODEL_FILES) -> None:
+        self.folder = folder
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._prefix = prefix
+        self._files: dict[str, Path] = {}
+        self._pickled: dict[Path, dict[str, torch.Tensor]] = {}
+        for file in _weight_files(folder, tuple(names)):
+            with reading(file):
+                shapes = self._open(file)
+            for key, shape in shapes.items():
+                if key.startswith(prefix):
+                    self.shapes[key.removeprefix(prefix)] = shape
+                    self._files[key.removeprefix(prefix)] = file
+
+    def read(self, key: str) -> torch.Tensor:
+        """The tensor may be mapped from its file: copy it to keep it."""
+        file = self._files[key]
+        if file in self._pickled:
+            return self._pickled[file][self._prefix + key]
+        # Mapped anew for each tensor, so that the pages read do not stay in the process.
+        with reading(file), safe_open(file, "pt") as tensors:
+            tensor: torch.Tensor = tensors.get_tensor(self._prefix + key)
+        return tensor
+
+    def _open(self, file: Path) -> dict[str, tuple[int, ...]]:
+        if file.suffix == ".safetensors":
+            with safe_open(file, "pt") as tensors:
+                keys = tensors.keys()
+                return {key: tuple(tensors.get_slice(key).get_shape()) for key in keys}
+        # Older files do not state their byte order, and on s390x torch would assume its own.
+        set_default_load_endianness(LoadEndianness.LITTLE)
+        pickled = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        self._pickled[file] = pickled
+        return {key: tuple(tensor.shape) for key, tensor in pickled.items()}
+
+
+def _weight_files(folder: Path, names: tuple[str, ...]) -> list[Path]:
+    for name in names:
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            with reading(index):
+                shards = set(json.loads(index.read_text())["weight_map"].values())
+            return [folder / shard for shard in sorted(shards)]
+    raise ConfigError(f"{folder} holds no weights: it has no {' or '.join(names)}, and no index.")

@@ -1,0 +1,105 @@
+"""Fills an FMS decoder from a checkpoint, one tensor at a time."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+from transformers import PreTrainedConfig
+
+from vllm_spyre.deployment import Deployment
+from vllm_spyre.errors import ConfigError
+from vllm_spyre.model.architectures import dimensions
+from vllm_spyre.model.quantization import fp8_scheme
+from vllm_spyre.model.skeleton import build_skeleton
+from vllm_spyre.model.weight_map import ATTENTION_OUTPUT, KEY, MLP_OUTPUT, QUERY, VALUE, WeightMap
+from vllm_spyre.model.weights import RandomWeights, StoredWeights
+
+
+def load_decoder(
+    folder: Path | None,
+    hf_config: PreTrainedConfig,
+    deployment: Deployment,
+    *,
+    group: ProcessGroup | None = None,
+    adapter: Path | None = None,
+    prefix: str = "",
+) -> nn.Module:
+    """Return this rank's part of the model. With no folder, the weights are random.
+
+    Only keys that start with `prefix` are the decoder's, as in a vision model's checkpoint.
+    """
+    if adapter and (folder is None or fp8_scheme(hf_config)):
+        base = "random weights (--load-format dummy)" if folder is None else "FP8 weights"
+        raise ConfigError(
+            f"A LoRA adapter cannot be merged into {base}. Serve the unquantised checkpoint that "
+            "it was trained on, or unset VLLM_SPYRE_LORA_ADAPTER."
+        )
+    weights = (
+        StoredWeights(folder, hf_config, prefix, adapter) if folder else RandomWeights(hf_config)
+    )
+    size = dimensions(hf_config)
+    sources = WeightMap(hf_config.model_type, size)
+    model = build_skeleton(hf_config, deployment.head_size, _positions(deployment), group)
+    dtype = getattr(torch, deployment.dtype)
+
+    for name, module in model.named_modules():
+        if name == "head" and weights.tied:
+            module.weight = model.base_model.embedding.weight
+            continue
+        for kind, empty in list(module.named_parameters(recurse=False)):
+            source = sources[name]
+            key = f"{source.module}.{kind}"
+            tensor = weights.read(key)
+            if source.rows is not None:
+                tensor = tensor[source.rows]
+            tensor = _widen(name, kind, tensor, size.head_size, deployment.head_size)
+            tensor = _shard(name, kind, tensor, empty.shape, group)
+            # Always a copy, so that nothing stays mapped from a file that may change.
+            tensor = torch.empty(empty.shape, dtype=dtype).copy_(tensor)
+            _check_finite(key, tensor)
+            setattr(module, kind, nn.Parameter(tensor, requires_grad=False))
+    decoder: nn.Module = model.eval()
+    return decoder
+
+
+def _positions(deployment: Deployment) -> int:
+    """A static batch runs its filler rows to the end of the shape, whatever the longest request."""
+    limits = deployment.limits
+    return max([limits.max_tkv, *(s.prompt_len + s.new_tokens for s in limits.static_shapes)])
+
+
+def _widen(name: str, kind: str, tensor: torch.Tensor, narrow: int, wide: int) -> torch.Tensor:
+    """Add zeros to the end of each head. They add nothing to any score, or to the output."""
+    if wide > narrow and name.endswith((QUERY, KEY, VALUE)):
+        dim = 0
+    elif wide > narrow and name.endswith(ATTENTION_OUTPUT) and kind == "weight":
+        dim = 1
+    else:
+        return tensor
+    heads = tensor.unflatten(dim, (-1, narrow))
+    widened = heads.new_zeros(*heads.shape[: dim + 1], wide, *heads.shape[dim + 2 :])
+    widened.narrow(dim + 1, 0, narrow).copy_(heads)
+    return widened.flatten(dim, dim + 1)
+
+
+def _shard(
+    name: str, kind: str, tensor: torch.Tensor, shape: torch.Size, group: ProcessGroup | None
+) -> torch.Tensor:
+    """Cut out the part that FMS's sharded module holds. Ranks share a KV head if there are few."""
+    if group is None:
+        return tensor
+    if kind == "bias" and name.endswith((ATTENTION_OUTPUT, MLP_OUTPUT)) and group.rank() > 0:
+        return torch.zeros_like(tensor)  # the ranks' outputs are summed, so only one adds it
+    for dim, part in enumerate(shape):
+        parts = tensor.shape[dim] // part
+        tensor = tensor.narrow(dim, group.rank() * parts // group.size() * part, part)
+    return tensor
+
+
+def _check_finite(key: str, tensor: torch.Tensor) -> None:
+    if not all(bound.isfinite() for bound in torch.aminmax(tensor)):
+        raise ConfigError(
+            f"The weight {key} is not finite as {tensor.dtype}. Either the checkpoint is damaged, "
+            "or its values need a wider --dtype."
+        )

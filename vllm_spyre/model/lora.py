@@ -1,0 +1,99 @@
+"""One PEFT LoRA adapter, to be added to the weights as they load."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vllm_spyre.errors import ConfigError
+from vllm_spyre.model.architectures import Shapes
+from vllm_spyre.model.checkpoint import Checkpoint, reading, some
+
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+PEFT_PREFIX = "base_model.model."
+# Options that make an adapter more than W + scale x B x A, when they are set.
+UNMERGED_OPTIONS = (
+    "use_dora",
+    "modules_to_save",
+    "trainable_token_indices",
+    "lora_bias",
+    "layer_replication",
+    "target_parameters",
+    "alora_invocation_tokens",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+)
+# These change the base weights too, so the adapter is wrong for the original ones.
+BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    """Raises ConfigError for an adapter that cannot be merged."""
+    with reading(file := folder / "adapter_config.json"):
+        config: dict[str, Any] = json.loads(file.read_text())
+    unmerged = [option for option in UNMERGED_OPTIONS if config.get(option)]
+    if config.get("peft_type") != "LORA":
+        unmerged.append(f"peft_type={config.get('peft_type')}")
+    if config.get("bias", "none") != "none":
+        unmerged.append(f"bias={config['bias']}")
+    if str(config.get("init_lora_weights")).lower().startswith(BASE_CHANGING_INITS):
+        unmerged.append(f"init_lora_weights={config['init_lora_weights']}")
+    if unmerged:
+        raise _refusal(folder, f"it uses {', '.join(unmerged)}")
+    return config
+
+
+def _refusal(folder: Path, reason: str) -> ConfigError:
+    return ConfigError(
+        f"The adapter in {folder} cannot be merged at load: {reason}. Merge it with PEFT's "
+        "merge_and_unload(), and serve the result."
+    )
+
+
+class Adapter:
+    """`linears` has the shape of each module that may be adapted, named without `prefix`."""
+
+    def __init__(self, folder: Path, linears: Shapes, prefix: str = "") -> None:
+        self._config = read_adapter_config(folder)
+        self._tensors = Checkpoint(folder, names=ADAPTER_FILES)
+        self._prefix = prefix
+        stored = self._tensors.shapes
+        self._modules = {name for name in linears if stored.keys() & self._keys(name)}
+        expected: Shapes = {}
+        for module in self._modules:
+            (down, up), (rows, columns) = self._keys(module), linears[module]
+            rank = self._setting(module, "r", "rank_pattern")
+            expected |= {down: (rank, columns), up: (rows, rank)}
+        if others := stored.keys() - expected.keys():
+            reason = f"it changes more than the linear layers of this model ({some(others)})"
+            raise _refusal(folder, reason)
+        if not expected:
+            raise ConfigError(f"The adapter in {folder} holds no tensors.")
+        if wrong := [key for key, shape in expected.items() if stored.get(key) != shape]:
+            raise ConfigError(
+                f"The adapter in {folder} does not fit this model: {some(wrong)} are missing or "
+                "have the wrong shape. Serve the model that it was trained on."
+            )
+
+    def merge(self, module: str, weight: torch.Tensor) -> torch.Tensor:
+        if module not in self._modules:
+            return weight
+        down, up = (self._tensors.read(key).float() for key in self._keys(module))
+        rank = math.sqrt(len(down)) if self._config.get("use_rslora") else len(down)
+        scale = self._setting(module, "lora_alpha", "alpha_pattern") / rank
+        return torch.addmm(weight.float(), up, down, alpha=scale)
+
+    def _keys(self, module: str) -> tuple[str, str]:
+        stem = PEFT_PREFIX + self._prefix + module
+        return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
+
+    def _setting(self, module: str, default: str, patterns: str) -> Any:
+        """The first pattern that matches the end of the module's name wins, as in PEFT."""
+        for pattern, value in (self._config.get(patterns) or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", self._prefix + module):
+                return value
+        return self._config[default]

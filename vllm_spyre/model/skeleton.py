@@ -1,0 +1,109 @@
+"""Builds an FMS decoder that has no weights yet.
+
+FMS's own builders drop fields (RoPE scaling, Qwen3's theta, activations) and round the MLP's width
+up, so every field is set here.
+"""
+
+from typing import Any
+
+import torch
+from fms.models.gpt_bigcode import GPTBigCode
+from fms.models.granite import Granite
+from fms.models.llama import LLaMA
+from fms.models.mistral import Mistral
+from fms.models.qwen3 import Qwen3
+from fms.modules.positions import RotaryEmbedding
+from fms.utils.tp_wrapping import apply_tp
+from torch.distributed import ProcessGroup
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from vllm_spyre.model.architectures import ACTIVATIONS, Dimensions, dimensions
+
+# FMS finds the MLP's width as int(width / hidden * hidden), which can fall short by one.
+ROUNDING_MARGIN = 0.5
+GRANITE_MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")
+
+
+def build_skeleton(
+    config: PreTrainedConfig, head_size: int, positions: int, group: ProcessGroup | None
+) -> Any:
+    """Parameters are on the meta device. `head_size` may be wider than the checkpoint's."""
+    size = dimensions(config)
+    with torch.device("meta"):
+        model = _construct(config, size, head_size, positions)
+        for layer in model.base_model.layers:
+            layer.attn.scale_factor = _attention_scale(config, size, head_size)
+            if group is not None and group.size() > 1:
+                layer.ff_sub_layer.hidden_dim += ROUNDING_MARGIN
+                apply_tp(layer, group)
+    if config.model_type != "gpt_bigcode":
+        _fill_rope_table(model.base_model.rot_emb, config, size, positions)
+    return model
+
+
+def _construct(config: PreTrainedConfig, size: Dimensions, head_size: int, positions: int) -> Any:
+    fields = {
+        "src_vocab_size": config.vocab_size,
+        "emb_dim": size.hidden,
+        "nheads": size.heads,
+        "nlayers": config.num_hidden_layers,
+        "hidden_grow_factor": (size.intermediate + ROUNDING_MARGIN) / size.hidden,
+        "activation_fn": ACTIVATIONS[size.activation],
+        "tie_heads": config.tie_word_embeddings,
+        "fused_weights": False,
+        "pad_id": None,  # FMS's GPT-BigCode gives this token no position
+    }
+    family = config.model_type
+    if family == "gpt_bigcode":
+        return GPTBigCode(
+            **fields,
+            max_expected_seq_len=config.n_positions,
+            multiquery_attn=config.multi_query,
+            ln_eps=config.layer_norm_epsilon,
+        )
+    fields |= {
+        "kvheads": size.kv_heads,
+        "multiple_of": 1,
+        "norm_eps": config.rms_norm_eps,
+        "max_expected_seq_len": positions,
+    }
+    if family == "mistral":
+        return Mistral(**fields, head_dim=head_size)
+    fields |= {"attn_bias": size.attention_bias, "mlp_bias": size.mlp_bias}
+    if family == "qwen3":
+        return Qwen3(**fields, head_dim=head_size)
+    if family != "llama":
+        fields |= {name: getattr(config, name) for name in GRANITE_MULTIPLIERS}
+    elif head_size * size.heads == size.hidden:
+        return LLaMA(**fields)
+    # FMS's Llama has no head size to set. Granite, with its multipliers at 1, is the same model.
+    return Granite(**fields, head_dim=head_size)
+
+
+def _attention_scale(config: PreTrainedConfig, size: Dimensions, head_size: int) -> float | None:
+    """None is FMS's default, which follows the head size that it sees."""
+    if config.model_type in ("granite", "granitemoehybrid"):
+        return float(config.attention_multiplier)
+    if config.model_type == "gpt_bigcode" and not config.scale_attn_weights:
+        return 1.0
+    return None if head_size == size.head_size else size.head_size**-0.5
+
+
+def _fill_rope_table(
+    rope: RotaryEmbedding, config: PreTrainedConfig, size: Dimensions, positions: int
+) -> None:
+    """Write transformers' rotations into FMS's table. FMS never recomputes one that it finds."""
+    rope_type = config.rope_parameters.get("rope_type", "default")
+    if rope_type == "default":
+        exponents = torch.arange(0, size.head_size, 2) / size.head_size
+        frequencies, gain = 1 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+    else:
+        frequencies, gain = ROPE_INIT_FUNCTIONS[rope_type](config)
+    angles = torch.zeros(positions, rope.dim // 2)  # the added part of a wide head stays still
+    angles[:, : len(frequencies)] = torch.outer(torch.arange(positions).float(), frequencies)
+    cos, sin = angles.cos() * gain, angles.sin() * gain
+    table = torch.stack([cos, -sin, sin, cos], dim=-1).unflatten(-1, (2, 2))
+    # Keyed by the device's index, which is None for the CPU, and then by FMS's NTK factor.
+    rope.cached_freqs = {None: {1: table}}
+    rope.max_seq_len_cached = {None: positions}
