@@ -10,6 +10,9 @@ from vllm.sampling_params import SamplingParams
 # Edits a row of logits in place, given the tokens so far. Between calls, the tokens only grow.
 Rule = Callable[[np.ndarray, list[int]], None]
 
+# What each octet of a grammar's bitmask adds to its eight logits. Adding needs no branches.
+_OCTET_MASKS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+
 
 def built_in_rules(params: SamplingParams, prompt: list[int], vocab_size: int) -> list[Rule]:
     """The rules that the request uses, in vLLM's order."""
@@ -30,8 +33,7 @@ def built_in_rules(params: SamplingParams, prompt: list[int], vocab_size: int) -
 def apply_grammar(row: np.ndarray, bitmask: np.ndarray) -> None:
     """Bit `t % 32` of word `t // 32` is set when token `t` may come next."""
     octets = bitmask.astype("<i4", copy=False).view(np.uint8)
-    allowed = np.unpackbits(octets, count=len(row), bitorder="little").view(bool)
-    np.putmask(row, ~allowed, -np.inf)
+    row += _OCTET_MASKS.take(octets, axis=0).ravel()[: len(row)]
 
 
 class AllowedTokens:

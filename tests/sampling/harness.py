@@ -1,0 +1,57 @@
+"""A sampler with no engine around it."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from vllm.v1.core.sched.output import GrammarOutput
+
+from vllm_spyre.sampling.sampler import Sampler
+
+
+def make_sampler(
+    vocab_size, *, mode="raw_logprobs", seed=0, max_drafts=0, processors=None, reasoning=None
+):
+    speculation = SimpleNamespace(
+        num_speculative_tokens=max_drafts, prompt_lookup_min=2, prompt_lookup_max=4
+    )
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(
+            get_vocab_size=lambda: vocab_size,
+            logprobs_mode=mode,
+            seed=seed,
+            max_model_len=4096,
+            logits_processors=processors,
+        ),
+        scheduler_config=SimpleNamespace(max_num_seqs=4),
+        speculative_config=speculation if max_drafts else None,
+        reasoning_config=reasoning,
+    )
+    return Sampler(config, max_rows=32)
+
+
+def step(sampler, rows, drafts=None, grammar=None):
+    """`rows` maps each request to its logits: one row, or one more than it has drafts."""
+    logits = [torch.atleast_2d(torch.as_tensor(row, dtype=torch.float32)) for row in rows.values()]
+    return sampler.sample(list(rows), torch.cat(logits), drafts or {}, grammar)
+
+
+def generate(params, row, count, prompt=(0,), **settings):
+    """The tokens of one request whose model always gives the same logits."""
+    sampler = make_sampler(len(row), **settings)
+    sampler.add("a", params, prompt, len(prompt))
+    return [step(sampler, {"a": row}).tokens[0][0] for _ in range(count)]
+
+
+def random_logits(*shape, scale=1.0, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)) * scale
+
+
+def grammar_output(allowed, vocab_size, max_drafts=0):
+    """`allowed` maps each request to the permitted tokens of each of its rows."""
+    words = np.zeros((len(allowed), 1 + max_drafts, -(-vocab_size // 32)), np.uint32)
+    for index, rows in enumerate(allowed.values()):
+        for row, tokens in enumerate(rows):
+            for token in tokens:
+                words[index, row, token // 32] |= np.uint32(1 << token % 32)
+    return GrammarOutput(list(allowed), words.view(np.int32).reshape(-1, words.shape[-1]))
