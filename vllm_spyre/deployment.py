@@ -1,7 +1,9 @@
 """Everything that start-up decides, as frozen plain data that any process can carry."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+import msgspec
 
 from vllm_spyre.shapes import BLOCK_SIZE, Limits
 
@@ -12,6 +14,7 @@ HOST_BACKENDS = ("cpu", "eager")
 # Named as torch names them.
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1}
 FP8 = "float8_e4m3fn"
+_KEY = "spyre_deployment"  # in vLLM's additional_config
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Deployment:
     kv_dtype: str
     head_size: int  # as the device sees it, which may be wider than the checkpoint's
     tensor_parallel: int = 1
+    memory: int = 0  # the bytes that one rank may use
     profile: str | None = None
     card_variables: dict[str, str] = field(default_factory=dict)  # the profile's, for the runtime
     sources: dict[str, str] = field(default_factory=dict)  # where each limit came from
@@ -63,3 +67,14 @@ class Deployment:
         """Keys and values of one block, in all layers of one rank."""
         per_token = 2 * self.model.layers * self.kv_heads_per_rank * self.head_size
         return BLOCK_SIZE * per_token * DTYPE_BYTES[self.kv_dtype]
+
+    def store_in(self, additional_config: dict[str, Any]) -> None:
+        additional_config[_KEY] = msgspec.to_builtins(self)
+
+    @staticmethod
+    def is_stored_in(additional_config: dict[str, Any]) -> bool:
+        return _KEY in additional_config
+
+    @staticmethod
+    def stored_in(additional_config: dict[str, Any]) -> "Deployment":
+        return msgspec.convert(additional_config[_KEY], Deployment)

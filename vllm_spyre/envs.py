@@ -78,12 +78,6 @@ class Settings:
     warmup_batch_sizes: tuple[int, ...] | None = _setting(
         None, _sizes, "The batch size of each static or pooling shape."
     )
-    max_decode_rows: int | None = _setting(
-        None,
-        _positive,
-        "The most rows in one decode call. `--max-num-seqs` may exceed it: a step then makes "
-        "several calls.",
-    )
     cp_interleave_steps: bool = _setting(
         True, _boolean, "Run a decode step between two prefill chunks. With 0, prefills go first."
     )
@@ -183,8 +177,16 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
     return Settings(**values)
 
 
+# The compiler's own variables that set a limit, on every back end.
+COMPILER_LIMITS = {
+    "VLLM_DT_CHUNK_LEN": "The prefill chunk size, as `--max-num-batched-tokens` sets it.",
+    "VLLM_DT_MAX_BATCH_SIZE": "The most rows in one decode call. `--max-num-seqs` may exceed it: "
+    "a step then makes several calls.",
+    "VLLM_DT_MAX_BATCH_TKV_LIMIT": "The volume limit: rows x padded context in one decode call.",
+}
+
+
 def read_compiler_limit(variable: str, environ: Mapping[str, str] = os.environ) -> int | None:
-    """A VLLM_DT_* variable, which users may set for the card's compiler themselves."""
     text = environ.get(variable, "")
     return _parse(variable, text, _positive) if text.strip() else None
 

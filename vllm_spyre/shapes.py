@@ -74,6 +74,18 @@ def pick_shape(
     return min(fitting, key=lambda shape: shape.volume, default=None)
 
 
+def static_new_tokens(
+    shapes: Iterable[StaticShape], prompt_len: int, max_tokens: int | None, context: int
+) -> int:
+    """The new tokens that a request needs room for.
+
+    vLLM turns an open max_tokens into the rest of the context. That gets the most a shape offers.
+    """
+    if max_tokens is not None and max_tokens != context - prompt_len:
+        return max_tokens
+    return max((s.new_tokens for s in shapes if prompt_len <= s.prompt_len), default=1)
+
+
 def chunk_end(prefill_len: int, computed: int, chunk_size: int) -> int:
     """Where the chunk that holds token `computed` ends.
 
@@ -194,11 +206,9 @@ def micro_batch_boundaries(widths: Sequence[int], limits: Limits) -> list[int]:
     A call costs one read of the weights, plus its rows times its widest row.
     """
     rows = len(widths)
-    if limits.call_cost is None:
-        call_cost = rows * widths[-1] * BLOCK_SIZE  # more than any cut can save
-    else:
-        call_cost = limits.call_cost
-    padding = (rows * widths[-1] - sum(widths)) * BLOCK_SIZE
+    volume = rows * widths[-1] * BLOCK_SIZE
+    call_cost = limits.call_cost or volume  # where padding is free, no cut is worth a call
+    padding = volume - sum(widths) * BLOCK_SIZE
     if rows <= limits.rows_at(widths[-1]) and padding <= call_cost:
         return []
     best = [(0, 0)]  # for each number of leading rows: their least cost, and their last cut

@@ -1,6 +1,7 @@
 """An FMS decoder with its paged KV cache: tokens and block ids in, logits out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -47,6 +48,12 @@ class PagedDecoder:
             rows = order[start : start + len(part.slots)]
             logits[rows] = self._decode_call(part, [tokens[row] for row in rows]).float()
         return logits
+
+    def probe(self) -> None:
+        """Make a call that stores nothing: a chunk whose every write goes to the pad block."""
+        layout = shapes.chunk_layout(0, 1, [1], self._limits.chunk_size)
+        discarded = replace(layout, written=[shapes.PAD_BLOCK] * len(layout.written))
+        self._call(chunk_inputs(discarded, [1]))
 
     def _decode_call(self, layout: shapes.DecodeLayout, tokens: Sequence[int]) -> torch.Tensor:
         filled = shapes.fill_decode(layout, self._limits.min_batch)

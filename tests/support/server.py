@@ -1,0 +1,85 @@
+"""`vllm serve`, started as a user would start it."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import requests
+
+VLLM = str(Path(sys.executable).with_name("vllm"))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Server:
+    model: str
+    port: int
+    process: subprocess.Popen
+    log_path: Path
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def get(self, route, **options):
+        return requests.get(self.url + route, timeout=120, **options)
+
+    def post(self, route, **body):
+        return requests.post(self.url + route, json={"model": self.model, **body}, timeout=120)
+
+    def metric(self, name):
+        """The sum of a metric's series."""
+        lines = self.get("/metrics").text.splitlines()
+        values = [line.split()[-1] for line in lines if line.startswith((name + "{", name + " "))]
+        assert values, f"{name} is not served"
+        return sum(map(float, values))
+
+    def wait_until_ready(self, seconds=500):
+        deadline = time.monotonic() + seconds
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(requests.ConnectionError):
+                if self.get("/health").ok:
+                    return
+            time.sleep(0.2)
+        raise AssertionError(f"the server did not become ready:\n{self.log}")
+
+
+@contextmanager
+def serve(model, *flags, backend=None, env=None, wait=True):
+    port = free_port()
+    environ = {**os.environ, **(env or {})}
+    environ.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
+    if backend:
+        environ["VLLM_SPYRE_DYNAMO_BACKEND"] = backend
+    command = [VLLM, "serve", model, "--device", "spyre", "--host", "127.0.0.1", "--port", port]
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(
+            [*map(str, command), *map(str, flags)], env=environ, stdout=log, stderr=log
+        )
+        server = Server(model, port, process, Path(log.name))
+        try:
+            if wait:
+                server.wait_until_ready()
+            yield server
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+            process.wait()

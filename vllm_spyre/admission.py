@@ -1,0 +1,39 @@
+"""Refuses, at the door, each request that the deployment cannot serve."""
+
+from vllm.config import VllmConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.inputs import EngineInput
+from vllm.pooling_params import PoolingParams
+from vllm.sampling_params import SamplingParams
+
+from vllm_spyre.deployment import Deployment
+from vllm_spyre.sampling.validation import check_sampling_params
+from vllm_spyre.shapes import pick_shape, static_new_tokens
+
+
+def check_request(
+    config: VllmConfig, prompt: EngineInput, params: SamplingParams | PoolingParams
+) -> None:
+    deployment = Deployment.stored_in(config.additional_config)
+    context = config.model_config.max_model_len
+    if prompt["type"] not in ("token", "multimodal"):
+        raise VLLMValidationError("Send the prompt as text or token ids.", parameter="prompt")
+    if isinstance(params, SamplingParams):
+        check_sampling_params(params, deployment.model.vocab_size)
+        if deployment.mode == "static":
+            _check_fits_a_shape(deployment, context, len(prompt["prompt_token_ids"]), params)
+
+
+def _check_fits_a_shape(
+    deployment: Deployment, context: int, prompt_len: int, params: SamplingParams
+) -> None:
+    shapes = deployment.limits.static_shapes
+    new_tokens = static_new_tokens(shapes, prompt_len, params.max_tokens, context)
+    if pick_shape(shapes, prompt_len, max(new_tokens, params.min_tokens)):
+        return
+    culprit = "max_tokens" if new_tokens >= params.min_tokens else "min_tokens"
+    raise VLLMValidationError(
+        f"A prompt of {prompt_len} tokens with {max(new_tokens, params.min_tokens)} new tokens "
+        f"fits none of the static shapes: {', '.join(map(str, shapes))}. Shorten one or the other.",
+        parameter=culprit if pick_shape(shapes, prompt_len, 1) else "prompt",
+    )

@@ -1,0 +1,150 @@
+"""The one function that turns a model, flags and variables into a frozen Deployment."""
+
+from dataclasses import replace
+
+from vllm_spyre import envs
+from vllm_spyre.attention.selection import Needs, select_attention
+from vllm_spyre.config.choices import Flags, Machine
+from vllm_spyre.config.continuous import resolve_continuous
+from vllm_spyre.config.static import resolve_static, sets_shapes
+from vllm_spyre.deployment import CARD_BACKENDS, FP8, Deployment, Mode, ModelSpec
+from vllm_spyre.errors import ConfigError
+from vllm_spyre.log import get_logger
+from vllm_spyre.profiles import find_profile
+from vllm_spyre.shapes import BLOCK_SIZE, Limits
+
+logger = get_logger(__name__)
+
+CARD_HEAD_SIZE = 128
+PROCESS_BYTES = 2**30  # a worker's Python, torch and vLLM, before any model
+KV_DTYPES = {"float16": "float16", "bfloat16": "bfloat16", "fp8": FP8, "fp8_e4m3": FP8}
+
+
+def resolve(model: ModelSpec, flags: Flags, machine: Machine) -> Deployment:
+    settings = envs.read_settings(machine.environ)
+    for variable, reason in envs.unused_variables(machine.environ).items():
+        logger.warning("%s has no effect: %s.", variable, reason)
+    backend, backend_source = _backend(settings, machine)
+    mode = _mode(settings, flags)
+    _check_tensor_parallel(model, flags.tensor_parallel_size)
+
+    dtype = _dtype(backend, model, flags)
+    needs = Needs(
+        backend=backend,
+        mode=mode,
+        dtype=dtype,
+        kv_dtype=_kv_dtype(backend, model, flags),
+        head_size=_head_size(backend, mode, model),
+        block_size=flags.block_size or BLOCK_SIZE,
+    )
+    attention = select_attention(needs, settings.attention)
+    profile = find_profile(model, settings.model_config_file) if backend in CARD_BACKENDS else None
+    base = Deployment(
+        backend=backend,
+        mode=mode,
+        model=model,
+        limits=Limits(0, 0, 0, 0, 0),
+        attention=attention.name,
+        dtype=dtype,
+        kv_dtype=needs.kv_dtype or attention.kv_dtypes[0],
+        head_size=needs.head_size,
+        tensor_parallel=flags.tensor_parallel_size,
+        memory=_memory_per_rank(backend, flags, settings, machine),
+        profile=profile.name if profile else None,
+        sources={"backend": backend_source},
+    )
+    if mode == "continuous":
+        deployment = resolve_continuous(base, flags, settings, machine, profile)
+    else:
+        deployment = resolve_static(base, flags, settings, profile)
+
+    if model.sliding_window and deployment.limits.max_model_len > model.sliding_window:
+        select_attention(replace(needs, sliding_window=model.sliding_window), attention.name)
+    return deployment
+
+
+def _backend(settings: envs.Settings, machine: Machine) -> tuple[str, str]:
+    asked = settings.dynamo_backend
+    if asked is None:
+        if machine.sendnn_version is not None:
+            return "sendnn", "torch_sendnn is installed"
+        logger.warning(
+            "*** NO SPYRE CARD IN USE: torch_sendnn is not installed, so the model runs on the "
+            "`cpu` back end. ***"
+        )
+        return "cpu", "torch_sendnn is not installed"
+    backend = envs.BACKEND_ALIASES.get(asked, asked)
+    if backend != asked:
+        logger.warning("VLLM_SPYRE_DYNAMO_BACKEND=%s is deprecated: using %s.", asked, backend)
+    if backend.startswith("sendnn") and machine.sendnn_version is None:
+        raise ConfigError(
+            f"VLLM_SPYRE_DYNAMO_BACKEND={asked} needs torch_sendnn, which is not installed. It "
+            "comes with IBM's Spyre images. Without a card, use `emulator` or `cpu`."
+        )
+    return backend, "VLLM_SPYRE_DYNAMO_BACKEND"
+
+
+def _mode(settings: envs.Settings, flags: Flags) -> Mode:
+    if flags.pooling:
+        return "pooling"
+    if settings.use_cb is None:
+        return "static" if sets_shapes(settings) else "continuous"
+    if settings.use_cb and sets_shapes(settings):
+        logger.warning("VLLM_SPYRE_WARMUP_* has no effect: continuous batching has no shapes.")
+    return "continuous" if settings.use_cb else "static"
+
+
+def _check_tensor_parallel(model: ModelSpec, size: int) -> None:
+    def divides(ranks: int) -> bool:
+        shares_kv = model.kv_heads % ranks == 0 or ranks % model.kv_heads == 0
+        return model.heads % ranks == 0 and shares_kv and model.intermediate_size % ranks == 0
+
+    if not divides(size):
+        sizes = ", ".join(str(ranks) for ranks in range(1, model.heads + 1) if divides(ranks))
+        raise ConfigError(
+            f"--tensor-parallel-size {size} does not divide this model's {model.heads} heads, "
+            f"{model.kv_heads} KV heads and {model.intermediate_size} MLP columns. Use {sizes}."
+        )
+
+
+def _dtype(backend: str, model: ModelSpec, flags: Flags) -> str:
+    if backend not in CARD_BACKENDS:
+        return flags.dtype or (model.checkpoint_dtype if backend == "cpu" else "float32")
+    if flags.dtype not in (None, "float16"):
+        raise ConfigError(
+            f"--dtype {flags.dtype} cannot be served: the card takes float16, to which weights are "
+            "cast. Remove the flag."
+        )
+    return "float16"
+
+
+def _kv_dtype(backend: str, model: ModelSpec, flags: Flags) -> str | None:
+    if flags.kv_cache_dtype is None:
+        return FP8 if model.fp8_weights and backend in CARD_BACKENDS else None
+    if flags.kv_cache_dtype not in KV_DTYPES:
+        raise ConfigError(
+            f"--kv-cache-dtype {flags.kv_cache_dtype} cannot be served. "
+            f"Use auto, {', '.join(KV_DTYPES)}."
+        )
+    return KV_DTYPES[flags.kv_cache_dtype]
+
+
+def _head_size(backend: str, mode: Mode, model: ModelSpec) -> int:
+    if backend not in CARD_BACKENDS or mode == "pooling" or model.head_size != CARD_HEAD_SIZE // 2:
+        return model.head_size
+    if model.can_widen_heads:
+        return CARD_HEAD_SIZE
+    logger.warning(
+        "The card's compiler may refuse this model: its heads are 64 wide, and FMS cannot widen "
+        "those of %s to 128.",
+        model.architecture,
+    )
+    return model.head_size
+
+
+def _memory_per_rank(backend: str, flags: Flags, settings: envs.Settings, machine: Machine) -> int:
+    share = flags.gpu_memory_utilization or 1.0
+    if backend in CARD_BACKENDS:
+        return int(settings.card_memory_gb * 10**9 * share)
+    ranks = flags.tensor_parallel_size * flags.data_parallel_size_local
+    return max(int(machine.free_memory * share) // ranks - PROCESS_BYTES, 0)

@@ -1,0 +1,131 @@
+"""Reads vLLM's config into `resolve`, and writes the result back."""
+
+import os
+from typing import Any
+
+import torch
+from vllm.config import CompilationMode, VllmConfig
+
+from vllm_spyre.config.choices import Flags, Machine
+from vllm_spyre.config.engine_flags import GIVEN_KEY
+from vllm_spyre.config.resolve import resolve
+from vllm_spyre.config.summary import summarise
+from vllm_spyre.deployment import Deployment
+from vllm_spyre.errors import ConfigError
+from vllm_spyre.log import get_logger
+from vllm_spyre.model.architectures import describe_decoder
+
+logger = get_logger(__name__)
+
+LOAD_FORMATS = ("auto", "hf", "safetensors", "dummy")
+SCHEDULERS = {
+    "continuous": "vllm_spyre.scheduler.continuous.ContinuousScheduler",
+    "static": "vllm_spyre.scheduler.static.StaticScheduler",
+}
+
+
+def configure(config: VllmConfig) -> None:
+    """vLLM calls this again in each engine process, where the first answer still stands."""
+    if not Deployment.is_stored_in(config.additional_config):
+        model = describe_decoder(config.model_config.hf_config)
+        _refuse_unserved(config)
+        deployment = resolve(model, _read_flags(config), Machine.here(os.environ))
+        logger.info("%s", summarise(deployment))
+        config.additional_config = dict(config.additional_config)
+        deployment.store_in(config.additional_config)
+    _write(config, Deployment.stored_in(config.additional_config))
+
+
+def _read_flags(config: VllmConfig) -> Flags:
+    model, cache, scheduler = config.model_config, config.cache_config, config.scheduler_config
+    given = config.additional_config.get(GIVEN_KEY, ())
+
+    def if_given(flag: str, value: Any) -> Any:
+        return value if flag in given else None
+
+    asked_length = model.original_max_model_len not in (None, -1)
+    return Flags(
+        longest_context=model.max_model_len,
+        max_model_len=model.max_model_len if asked_length else None,
+        max_num_seqs=if_given("max_num_seqs", scheduler.max_num_seqs),
+        max_num_batched_tokens=if_given("max_num_batched_tokens", scheduler.max_num_batched_tokens),
+        num_gpu_blocks_override=cache.num_gpu_blocks_override,
+        kv_cache_memory_bytes=cache.kv_cache_memory_bytes,
+        gpu_memory_utilization=cache.gpu_memory_utilization,
+        enable_prefix_caching=if_given("enable_prefix_caching", cache.enable_prefix_caching),
+        enable_chunked_prefill=if_given("enable_chunked_prefill", scheduler.enable_chunked_prefill),
+        block_size=cache.block_size,
+        dtype=if_given("dtype", str(model.dtype).removeprefix("torch.")),
+        kv_cache_dtype=None if cache.cache_dtype == "auto" else cache.cache_dtype,
+        tensor_parallel_size=config.parallel_config.tensor_parallel_size,
+        data_parallel_size_local=config.parallel_config.data_parallel_size_local or 1,
+        num_speculative_tokens=config.num_speculative_tokens,
+        pooling=model.runner_type == "pooling",
+    )
+
+
+def _refuse_unserved(config: VllmConfig) -> None:
+    """Refuse the values that we cannot serve, of flags that we otherwise do."""
+    if config.load_config.load_format not in LOAD_FORMATS:
+        raise ConfigError(
+            f"--load-format {config.load_config.load_format} is not supported. "
+            f"Use one of {', '.join(LOAD_FORMATS)}."
+        )
+    if config.model_config.quantization not in (None, "compressed-tensors"):
+        raise ConfigError(
+            f"--quantization {config.model_config.quantization} is not supported. Remove the flag, "
+            "and use an unquantised or a compressed-tensors FP8 checkpoint."
+        )
+    if (executor := config.parallel_config.distributed_executor_backend) not in ("uni", "mp"):
+        raise ConfigError(f"--distributed-executor-backend {executor} is not supported. Use mp.")
+    if speculation := config.speculative_config:
+        if speculation.method != "ngram" or speculation.rejection_sample_method != "standard":
+            raise ConfigError(
+                f"Speculative decoding by {speculation.method} with "
+                f"{speculation.rejection_sample_method} rejection is not supported: the card runs "
+                'one model. Use {"method": "ngram"} with the standard rejection.'
+            )
+        if speculation.num_speculative_tokens_per_batch_size:
+            raise ConfigError(
+                "num_speculative_tokens_per_batch_size is not supported. Remove it from "
+                "--speculative-config: requests whose drafts miss already stop drafting."
+            )
+        if (
+            config.scheduler_config.policy == "priority"
+            and config.cache_config.enable_prefix_caching
+        ):
+            raise ConfigError(
+                "Speculative decoding, --scheduling-policy priority and prefix caching cannot be "
+                "combined: vLLM can then cache a block that was never finished. "
+                "Add --no-enable-prefix-caching."
+            )
+
+
+def _write(config: VllmConfig, deployment: Deployment) -> None:
+    limits, scheduler = deployment.limits, config.scheduler_config
+    config.parallel_config.worker_cls = "vllm_spyre.worker.SpyreWorker"
+    config.compilation_config.mode = CompilationMode.NONE
+    config.model_config.dtype = getattr(torch, deployment.dtype)
+    scheduler.scheduler_cls = SCHEDULERS[deployment.mode]
+    scheduler.async_scheduling = False
+    scheduler.max_num_seqs = limits.max_num_seqs
+    scheduler.max_num_scheduled_tokens = None
+    if (scheduler.max_num_active_seqs or 0) > limits.max_num_seqs:
+        raise ConfigError(
+            f"--max-num-active-seqs is over the {limits.max_num_seqs} sequences that are served. "
+            "Lower it, or raise --max-num-seqs."
+        )
+
+    if deployment.mode == "continuous":
+        config.model_config.max_model_len = limits.max_model_len
+        if config.cache_config.num_gpu_blocks_override is not None:
+            config.cache_config.num_gpu_blocks_override = limits.num_blocks
+        decode_tokens = limits.max_num_seqs * (1 + limits.max_drafts)
+        # vLLM's own budget only has to stay out of the plan's way.
+        scheduler.max_num_batched_tokens = max(limits.chunk_size, decode_tokens)
+    else:
+        # max_model_len stays the model's, so that a request that fits no shape reaches our check,
+        # which lists the shapes.
+        scheduler.enable_chunked_prefill = False
+        config.cache_config.enable_prefix_caching = False
+        scheduler.max_num_batched_tokens = max(limits.max_volume, config.model_config.max_model_len)

@@ -1,0 +1,83 @@
+"""The hooks through which vLLM meets the plugin.
+
+vLLM loads this module while it is still importing itself, so each hook imports what it needs.
+"""
+
+import os
+from typing import TYPE_CHECKING
+
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_spyre.caller import calling
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.inputs import EngineInput
+    from vllm.pooling_params import PoolingParams
+    from vllm.sampling_params import SamplingParams
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+
+class SpyrePlatform(Platform):
+    _enum = PlatformEnum.OOT
+    # Tensors stay on the host, and vLLM builds torch devices from both of these.
+    device_name = "cpu"
+    device_type = "cpu"
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "spyre"
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's compiled kernels are for GPUs."""
+
+    @classmethod
+    def validate_environ(cls, hard_fail: bool) -> None:
+        """Declare our variables, which vLLM would report as unknown. We check them ourselves."""
+        import vllm.envs
+
+        for name in os.environ:
+            if name.startswith(("VLLM_SPYRE_", "VLLM_DT_")):
+                vllm.envs.environment_variables.setdefault(name, lambda name=name: os.getenv(name))
+        super().validate_environ(hard_fail)
+
+    @classmethod
+    def pre_register_and_update(cls, parser: "FlexibleArgumentParser | None" = None) -> None:
+        """vLLM calls this with a parser to build, and with none as it starts to build a config."""
+        from vllm.engine.arg_utils import EngineArgs
+
+        from vllm_spyre.config.engine_flags import screen_engine_args
+
+        if parser is None:
+            screen_engine_args(calling(EngineArgs))
+        elif "--device" not in parser._option_string_actions:
+            parser.add_argument(
+                "--device",
+                choices=["spyre"],
+                help="Accepted for clarity: installing vllm-spyre is what selects the platform.",
+            )
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_spyre.config.vllm_config import configure
+
+        if vllm_config.model_config is not None:  # vLLM also builds empty configs, for defaults
+            configure(vllm_config)
+
+    @classmethod
+    def validate_request(
+        cls, processed_inputs: "EngineInput", params: "SamplingParams | PoolingParams"
+    ) -> None:
+        """The hook gets no config, and one process may hold several engines."""
+        from vllm.v1.engine.input_processor import InputProcessor
+
+        from vllm_spyre.admission import check_request
+
+        check_request(calling(InputProcessor).vllm_config, processed_inputs, params)

@@ -1,0 +1,72 @@
+# Limits that IBM has published as known to work on cards. docs/settings.md explains the format.
+version: 1
+profiles:
+  - name: granite-3.3-8b
+    match: &granite_3_8b
+      {layers: 40, hidden_size: 4096, intermediate_size: 12800, vocab_size: 49159, fp8_weights: false}
+    continuous: &granite_8b_continuous
+      - &one_card {cards: 1, max_model_len: 3072, max_batch: 16}
+      - {cards: 1, max_model_len: 8192, max_batch: 4}
+      - {cards: 2, max_model_len: 8192, max_batch: 4}
+      - &four_cards
+        cards: 4
+        max_model_len: 32768
+        max_batch: 32
+        max_volume: 131072
+        num_blocks: 8192
+        variables: {FLEX_HDMA_P2PSIZE: "268435456", FLEX_HDMA_COLLSIZE: "33554432"}
+    static: &granite_8b_static
+      - {cards: 1, prompt_len: 2048, new_tokens: 1024, batch_size: 16}
+      - {cards: 4, prompt_len: 6144, new_tokens: 2048, batch_size: 1}
+      - {cards: 4, prompt_len: 7168, new_tokens: 1024, batch_size: 4}
+
+  - name: granite-4-8b
+    match: {<<: *granite_3_8b, vocab_size: 100352}
+    continuous: *granite_8b_continuous
+    static: *granite_8b_static
+
+  - name: granite-3.3-8b-fp8
+    match: {<<: *granite_3_8b, fp8_weights: true}
+    continuous: &fp8_continuous
+      - *one_card
+      - *four_cards
+      - {<<: *four_cards, max_model_len: 16384, max_batch: 4}
+
+  - name: granite-4-8b-fp8
+    match: {<<: *granite_3_8b, vocab_size: 100352, fp8_weights: true}
+    continuous: *fp8_continuous
+
+  - name: llama-3.1-8b
+    match:
+      {layers: 32, hidden_size: 4096, intermediate_size: 14336, vocab_size: 128256, fp8_weights: false}
+    continuous: *fp8_continuous
+
+  - name: granite-4.1-30b
+    match: {layers: 64, hidden_size: 4096, vocab_size: 100352, fp8_weights: false}
+    continuous:
+      - {<<: *four_cards, num_blocks: 2080}
+
+  - name: granite-vision-3.3-2b
+    match: {architecture: LlavaNextForConditionalGeneration, layers: 40, hidden_size: 2048}
+    continuous:
+      - {cards: 1, max_model_len: 8192, max_batch: 16}
+      - {cards: 2, max_model_len: 16384, max_batch: 16, max_volume: 131072}
+      - *four_cards
+
+  - name: mistral-small-3.2-24b
+    match:
+      {architecture: Mistral3ForConditionalGeneration, layers: 40, hidden_size: 5120, intermediate_size: 32768}
+    continuous:
+      - {cards: 2, max_model_len: 8192, max_batch: 32}
+      - *four_cards
+
+  - name: ministral-3-8b
+    match: {architecture: Mistral3ForConditionalGeneration, layers: 34, hidden_size: 4096}
+    continuous: &ministral_continuous
+      - {cards: 1, max_model_len: 4096, max_batch: 32}
+      - *four_cards
+
+  - name: ministral-3-14b
+    match:
+      {architecture: Mistral3ForConditionalGeneration, layers: 40, hidden_size: 5120, intermediate_size: 16384}
+    continuous: *ministral_continuous

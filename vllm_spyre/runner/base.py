@@ -1,0 +1,29 @@
+"""What the worker asks of any model runner."""
+
+from abc import ABC, abstractmethod
+
+from vllm.tasks import SupportedTask
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+
+
+class ModelRunner(ABC):
+    tasks: tuple[SupportedTask, ...]
+
+    @abstractmethod
+    def warm_up(self) -> None:
+        """Run every program that serving will need."""
+
+    @abstractmethod
+    def probe(self) -> None:
+        """Make one device call that disturbs nothing. The engine is idle."""
+
+    @abstractmethod
+    def execute_model(self, output: SchedulerOutput) -> ModelRunnerOutput | None:
+        """Run one step. None leaves its end to `sample_tokens`."""
+
+    def sample_tokens(self, grammar: GrammarOutput | None) -> ModelRunnerOutput:
+        raise NotImplementedError(f"{type(self).__name__} generates no tokens")
+
+    def take_drafts(self) -> DraftTokenIds | None:
+        return None

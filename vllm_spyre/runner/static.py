@@ -1,0 +1,54 @@
+"""Static batching: rows to a padded batch to logits."""
+
+import torch
+from vllm.config import VllmConfig
+
+from vllm_spyre.backend.base import Backend
+from vllm_spyre.model.static_decoder import StaticDecoder
+from vllm_spyre.model.warmup import random_prompt, warm_up_static
+from vllm_spyre.runner.generation import GenerationRunner
+from vllm_spyre.runner.requests import RequestState, Row
+from vllm_spyre.shapes import StaticShape, pick_shape
+
+
+class StaticRunner(GenerationRunner):
+    def __init__(self, config: VllmConfig, model: torch.nn.Module, backend: Backend) -> None:
+        super().__init__(config, backend.deployment)
+        self._backend = backend
+        self._decoder = StaticDecoder(model, backend)
+        self._seats: dict[str, int] = {}  # each request's row, kept until the whole batch ends
+
+    def warm_up(self) -> None:
+        warm_up_static(self._decoder, self._backend)
+
+    def probe(self) -> None:
+        self._decoder.prefill(self._shape_for(1, 1, 1), [random_prompt(self._backend, 1)])
+
+    def forward(self, rows: list[Row]) -> torch.Tensor:
+        if rows[0].is_prefill:
+            return self._prefill([row.request for row in rows])
+        seats = [self._seats[row.request.id] for row in rows]
+        tokens = [0] * len(self._seats)  # the seats of finished requests run on as padding
+        for seat, row in zip(seats, rows, strict=True):
+            tokens[seat] = row.request.tokens[row.start]
+        logits = self._decoder.decode(tokens)
+        return logits if len(seats) == len(tokens) else logits[seats]
+
+    def _prefill(self, batch: list[RequestState]) -> torch.Tensor:
+        for request in batch:
+            if scorer := self.scorers.get(request.id):
+                shape = self._shape_for(request.prompt_len, 1, 1)
+                for position, logits in self._decoder.score(
+                    shape, request.tokens, scorer.positions
+                ):
+                    scorer.add(position, logits)
+        self._seats = {request.id: seat for seat, request in enumerate(batch)}
+        prompt_len = max(request.prompt_len for request in batch)
+        new_tokens = max(request.params.max_tokens for request in batch)
+        shape = self._shape_for(prompt_len, new_tokens, len(batch))
+        return self._decoder.prefill(shape, [request.tokens for request in batch])
+
+    def _shape_for(self, prompt_len: int, new_tokens: int, rows: int) -> StaticShape:
+        shape = pick_shape(self.limits.static_shapes, prompt_len, new_tokens, rows)
+        assert shape, "the scheduler admits only batches that fit a shape"
+        return shape

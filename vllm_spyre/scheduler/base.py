@@ -1,0 +1,118 @@
+"""Steers vLLM's scheduler to the step that a policy planned.
+
+Requests never leave vLLM's queues. Four gates make the parent schedule exactly the plan, and its
+answer is checked, since a gate that vLLM renamed would fail in silence. This is the only file that
+uses the parent's private names.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+
+from vllm_spyre.deployment import Deployment
+
+
+@dataclass(frozen=True)
+class Plan:
+    tokens: dict[str, int] = field(default_factory=dict)  # how many each request computes
+    starts: dict[str, int] = field(default_factory=dict)  # where each newly admitted one begins
+
+    def check(self, output: SchedulerOutput) -> None:
+        """vLLM may drop a request for want of blocks. It may not add, resize or move one."""
+        starts = {new.req_id: new.num_computed_tokens for new in output.scheduled_new_reqs}
+        tokens = output.num_scheduled_tokens
+        if not (tokens.items() <= self.tokens.items() and starts.items() <= self.starts.items()):
+            raise RuntimeError(
+                f"vLLM scheduled {Plan(tokens, starts)} in place of {self}. "
+                "This release of vLLM may not be supported."
+            )
+
+
+class PlannedScheduler(Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.limits = Deployment.stored_in(self.vllm_config.additional_config).limits
+        self._plan = Plan()
+
+    @abstractmethod
+    def plan(self) -> Plan:
+        """Choose the next step."""
+
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        plan = self._plan = Plan() if self.pause_state == PauseState.PAUSED_ALL else self.plan()
+        for request in self.running:
+            if request.request_id not in plan.tokens:
+                # Gate 1: sit this step out. The parent counts the step before it looks.
+                request.next_decode_eligible_step = self.current_step + 2
+        self.max_num_scheduled_tokens = sum(plan.tokens.values())  # gate 2: size the step
+        output = super().schedule(False)
+        plan.check(output)
+        return output
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        """Gate 3: admit only what was planned."""
+        return self._is_ready(request) and request.request_id in self._plan.starts
+
+    def _get_local_prefix_cache_hit(
+        self, request: Request, max_cache_hit_length: int | None = None
+    ) -> Any:
+        """Gate 4: start where the plan says."""
+        return super()._get_local_prefix_cache_hit(request, self._plan.starts[request.request_id])
+
+    @property
+    def free_slots(self) -> int:
+        is_open = self.pause_state == PauseState.UNPAUSED
+        return self.max_num_active_reqs - len(self.running) if is_open else 0
+
+    def ready_requests(self) -> Iterator[Request]:
+        """Waiting requests that could start, in the queue's order."""
+        if not self.waiting:
+            return
+        # Walking a priority queue copies it, and the head is usually all that is wanted.
+        if self._is_ready(head := self.waiting.peek_request()):
+            yield head
+        yield from filter(self._is_ready, islice(self.waiting, 1, None))
+
+    def _is_ready(self, request: Request) -> bool:
+        failed = request.request_id in self.grammar_compile_error_reqs
+        return not failed and super()._handle_blocked_waiting_request(request)
+
+    def fail(self, request: Request, code: str, message: str) -> None:
+        """End one request with an error, by the route that the parent has for bad grammars."""
+        self.grammar_compile_error_reqs[request.request_id] = RequestError(code, message)
+
+    def add_request(self, request: Request) -> None:
+        super().add_request(request)
+        if request.resumable:
+            message = "Streaming input is not supported. Send each prompt whole."
+            self.fail(request, "validation_error", message)
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        for request in self._failed_in_runner(model_runner_output):
+            # Its keys and values may be at fault, so nobody else may find them in the cache.
+            for blocks in self.kv_cache_manager.get_block_ids(request.request_id):
+                self.kv_cache_manager.evict_blocks(set(blocks))
+            message = "No token could be sampled for this request. The server's log says why."
+            self.fail(request, "sampling_error", message)
+        outputs: dict[int, EngineCoreOutputs]
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        return outputs
+
+    def _failed_in_runner(self, output: ModelRunnerOutput) -> Iterator[Request]:
+        """A request failed if it got no token when one was due, or if a chunk's logits were NaN."""
+        for request_id, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False):
+            request = None if tokens else self.requests.get(request_id)
+            if request and (not request.is_prefill_chunk or output.num_nans_in_logits):
+                yield request

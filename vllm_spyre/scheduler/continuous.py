@@ -1,0 +1,77 @@
+"""Continuous batching: a step is one prefill chunk or one decode batch, and the two take turns."""
+
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from vllm_spyre.scheduler.base import Plan, PlannedScheduler
+from vllm_spyre.shapes import BLOCK_SIZE, chunk_end
+
+
+class ContinuousScheduler(PlannedScheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._decodes_turn = False
+        self._refusal: tuple[str, int] | None = None  # who found no room, at how many free blocks
+
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        output = super().schedule(throttle_prefills)
+        if not output.num_scheduled_tokens:  # a chunk found no room, which only decodes can make
+            self._decodes_turn = True
+            for request_id in self._plan.starts:
+                self._refusal = (request_id, self._num_free_blocks)
+        return output
+
+    def plan(self) -> Plan:
+        decoding = [request for request in self.running if not request.is_prefill_chunk]
+        if not (decoding and self._decodes_turn) and (request := self._next_prefill()):
+            self._decodes_turn = self.limits.interleave
+            return self._plan_chunk(request)
+        self._decodes_turn = False
+        return self._plan_decode(decoding)
+
+    def _next_prefill(self) -> Request | None:
+        for request in self.running:
+            if request.is_prefill_chunk:
+                return request
+        request = next(self.ready_requests(), None) if self.free_slots else None
+        return request if request and not self._still_has_no_room(request) else None
+
+    def _still_has_no_room(self, request: Request) -> bool:
+        """Asking again before blocks come free would only waste a step."""
+        if self._refusal is None or not self.running:
+            return False
+        request_id, free_blocks = self._refusal
+        return request_id == request.request_id and self._num_free_blocks <= free_blocks
+
+    @property
+    def _num_free_blocks(self) -> int:
+        free: int = self.kv_cache_manager.block_pool.get_num_free_blocks()
+        return free
+
+    def _plan_chunk(self, request: Request) -> Plan:
+        is_new = request.status != RequestStatus.RUNNING
+        start = self._prefix_hit(request) if is_new else request.num_computed_tokens
+        # num_tokens, because a preempted request also recomputes what it generated.
+        end = chunk_end(request.num_tokens, start, self.limits.chunk_size)
+        return Plan(
+            {request.request_id: end - start}, {request.request_id: start} if is_new else {}
+        )
+
+    def _prefix_hit(self, request: Request) -> int:
+        hit: int = self.kv_cache_manager.get_num_cached_tokens(request)
+        # Under speculation, vLLM would pad a start of one token with drafts.
+        leave = 2 if self.limits.max_drafts else 1
+        hit = min(hit, request.get_max_cache_hit_length(max(request.num_tokens - leave, 0)))
+        return hit - hit % BLOCK_SIZE
+
+    def _plan_decode(self, requests: list[Request]) -> Plan:
+        for request in requests:
+            if request.spec_token_ids:
+                tokens_left = min(
+                    self.limits.max_model_len - request.num_tokens,
+                    request.max_tokens - request.num_output_tokens,
+                )
+                request.spec_token_ids = request.spec_token_ids[: tokens_left - 1]
+        return Plan({request.request_id: 1 + len(request.spec_token_ids) for request in requests})

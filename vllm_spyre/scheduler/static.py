@@ -1,0 +1,54 @@
+"""Static batching: a batch starts together in one warmed shape, and nobody joins until it ends."""
+
+from itertools import islice
+
+from vllm.v1.request import Request
+
+from vllm_spyre.log import get_logger
+from vllm_spyre.scheduler.base import Plan, PlannedScheduler
+from vllm_spyre.shapes import pick_shape, static_new_tokens
+
+logger = get_logger(__name__)
+
+LOOKAHEAD = 256  # how far down the queue to look for requests that fit beside its head
+
+
+class StaticScheduler(PlannedScheduler):
+    def add_request(self, request: Request) -> None:
+        if params := request.sampling_params:
+            # The runner picks its shape from the parameters, so both must carry the real limit.
+            request.max_tokens = params.max_tokens = static_new_tokens(
+                self.limits.static_shapes,
+                request.num_prompt_tokens,
+                request.max_tokens,
+                self.max_model_len,
+            )
+        super().add_request(request)
+        if not self._fit_one_shape([request]):
+            self.fail(request, "validation_error", "The request fits none of the static shapes.")
+
+    def plan(self) -> Plan:
+        if self.running:
+            return Plan({request.request_id: 1 for request in self.running})
+        batch: list[Request] = []
+        # The head of the queue always goes, so nobody starves.
+        for request in islice(self.ready_requests(), LOOKAHEAD):
+            if len(batch) >= min(self.free_slots, self.limits.max_batch):
+                break
+            if self._fit_one_shape([*batch, request]):
+                batch.append(request)
+        tokens = {request.request_id: request.num_tokens for request in batch}
+        return Plan(tokens, starts=dict.fromkeys(tokens, 0))
+
+    def _fit_one_shape(self, batch: list[Request]) -> bool:
+        prompt_len = max(request.num_tokens for request in batch)
+        new_tokens = max(request.max_tokens if request.sampling_params else 0 for request in batch)
+        return pick_shape(self.limits.static_shapes, prompt_len, new_tokens, len(batch)) is not None
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        if reset_running_requests and self.running:
+            logger.warning("A static batch cannot be restarted: it may have outgrown every shape.")
+            return False
+        return bool(super().reset_prefix_cache(reset_running_requests, reset_connector))
