@@ -1,7 +1,12 @@
 """Tiny seeded checkpoints, made on the spot, each with a byte-level tokenizer."""
 
+import json
+import shutil
+from pathlib import Path
+
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCAB_SIZE = 320
@@ -95,3 +100,44 @@ FAMILIES = {
     "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
     "gpt_bigcode": {"model_type": "gpt_bigcode"},
 }
+
+
+def fp8_config(weights="channel", activations="token"):
+    """As llm-compressor writes it. Activations scaled by tensor have static scales."""
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
+    inputs = activations and {**fp8, "strategy": activations, "dynamic": activations == "token"}
+    group = {"targets": ["Linear"], "weights": {**fp8, "strategy": weights}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {**group, "input_activations": inputs}},
+        "ignore": ["lm_head"],
+    }
+
+
+def save_fp8(source, folder, weights="channel", activations="token", ignore=()):
+    """Quantise a checkpoint. Returns its folder, and one with the same values in fp32."""
+    tensors = load_file(Path(source, "model.safetensors"))
+    restored = dict(tensors)
+    config = json.loads(Path(source, "config.json").read_text())
+    quantization = fp8_config(weights, activations)
+    quantization["ignore"] += ignore
+    for key, weight in list(tensors.items()):
+        module = key.removesuffix(".weight")
+        if weight.ndim != 2 or not any(map(str.isdigit, key)) or module in ignore:
+            continue
+        largest = weight.float().abs().amax(1, keepdim=True)
+        scale = (largest if weights == "channel" else largest.amax(0)) / 448
+        tensors[key] = (weight / scale).to(torch.float8_e4m3fn)
+        tensors[f"{module}.weight_scale"] = scale
+        if activations == "tensor":
+            tensors[f"{module}.input_scale"] = torch.tensor([0.05])
+        restored[key] = tensors[key].float() * scale
+
+    fp8, plain = Path(folder, "fp8"), Path(folder, "restored")
+    for copy, contents in ((fp8, tensors), (plain, restored)):
+        shutil.copytree(source, copy, ignore=shutil.ignore_patterns("*.safetensors"))
+        save_file(contents, copy / "model.safetensors", {"format": "pt"})
+    (fp8 / "config.json").write_text(json.dumps({**config, "quantization_config": quantization}))
+    return str(fp8), str(plain)

@@ -11,7 +11,7 @@ from vllm_spyre.deployment import Deployment
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.model.architectures import dimensions
 from vllm_spyre.model.quantization import fp8_scheme
-from vllm_spyre.model.skeleton import build_skeleton
+from vllm_spyre.model.skeleton import build_skeleton, use_fp8_linears
 from vllm_spyre.model.weight_map import ATTENTION_OUTPUT, KEY, MLP_OUTPUT, QUERY, VALUE, WeightMap
 from vllm_spyre.model.weights import RandomWeights, StoredWeights
 
@@ -29,7 +29,8 @@ def load_decoder(
 
     Only keys that start with `prefix` are the decoder's, as in a vision model's checkpoint.
     """
-    if adapter and (folder is None or fp8_scheme(hf_config)):
+    scheme = fp8_scheme(hf_config)
+    if adapter and (folder is None or scheme):
         base = "random weights (--load-format dummy)" if folder is None else "FP8 weights"
         raise ConfigError(
             f"A LoRA adapter cannot be merged into {base}. Serve the unquantised checkpoint that "
@@ -41,7 +42,9 @@ def load_decoder(
     size = dimensions(hf_config)
     sources = WeightMap(hf_config.model_type, size)
     model = build_skeleton(hf_config, deployment.head_size, _positions(deployment), group)
-    dtype = getattr(torch, deployment.dtype)
+    kept_in_fp8 = set()
+    if scheme and deployment.follows_card:
+        kept_in_fp8 = use_fp8_linears(model, scheme, lambda n: weights.is_fp8(sources[n].module))
 
     for name, module in model.named_modules():
         if name == "head" and weights.tied:
@@ -50,11 +53,14 @@ def load_decoder(
         for kind, empty in list(module.named_parameters(recurse=False)):
             source = sources[name]
             key = f"{source.module}.{kind}"
-            tensor = weights.read(key)
-            if source.rows is not None:
-                tensor = tensor[source.rows]
-            tensor = _widen(name, kind, tensor, size.head_size, deployment.head_size)
-            tensor = _shard(name, kind, tensor, empty.shape, group)
+            if name in kept_in_fp8 and kind != "bias":
+                tensor, dtype = weights.read_raw(key), empty.dtype
+            else:
+                tensor, dtype = weights.read(key), getattr(torch, deployment.dtype)
+            if tensor.numel() > 1:  # a whole matrix's scale holds for each of its parts
+                tensor = tensor if source.rows is None else tensor[source.rows]
+                tensor = _widen(name, kind, tensor, size.head_size, deployment.head_size)
+                tensor = _shard(name, kind, tensor, empty.shape, group)
             # Always a copy, so that nothing stays mapped from a file that may change.
             tensor = torch.empty(empty.shape, dtype=dtype).copy_(tensor)
             _check_finite(key, tensor)
@@ -98,7 +104,8 @@ def _shard(
 
 
 def _check_finite(key: str, tensor: torch.Tensor) -> None:
-    if not all(bound.isfinite() for bound in torch.aminmax(tensor)):
+    bounds = torch.aminmax(tensor.half() if tensor.element_size() == 1 else tensor)
+    if not all(bound.isfinite() for bound in bounds):
         raise ConfigError(
             f"The weight {key} is not finite as {tensor.dtype}. Either the checkpoint is damaged, "
             "or its values need a wider --dtype."

@@ -14,34 +14,33 @@ from vllm_spyre.model.checkpoint import Checkpoint, reading, some
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 PEFT_PREFIX = "base_model.model."
-# Options that make an adapter more than W + scale x B x A, when they are set.
-UNMERGED_OPTIONS = (
-    "use_dora",
-    "modules_to_save",
-    "trainable_token_indices",
-    "lora_bias",
-    "layer_replication",
-    "target_parameters",
-    "alora_invocation_tokens",
-    "use_qalora",
-    "use_bdlora",
-    "arrow_config",
-)
-# These change the base weights too, so the adapter is wrong for the original ones.
-BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# With any other option set, an adapter may be more than W + scale x B x A.
+PLAIN_OPTIONS = {
+    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora"),
+    # What was adapted, which the tensors tell us too.
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    # Where it came from, and how it was trained.
+    *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "peft_version"),
+    *("inference_mode", "lora_dropout", "eva_config", "megatron_core", "qalora_group_size"),
+    *("fan_in_fan_out", "ensure_weight_tying"),
+}
+PLAIN_VALUES = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    # Others, such as PiSSA, change the base weights too.
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+}
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
     """Raises ConfigError for an adapter that cannot be merged."""
     with reading(file := folder / "adapter_config.json"):
         config: dict[str, Any] = json.loads(file.read_text())
-    unmerged = [option for option in UNMERGED_OPTIONS if config.get(option)]
-    if config.get("peft_type") != "LORA":
-        unmerged.append(f"peft_type={config.get('peft_type')}")
-    if config.get("bias", "none") != "none":
-        unmerged.append(f"bias={config['bias']}")
-    if str(config.get("init_lora_weights")).lower().startswith(BASE_CHANGING_INITS):
-        unmerged.append(f"init_lora_weights={config['init_lora_weights']}")
+    unmerged = [
+        f"{option}={value}"
+        for option, value in config.items()
+        if value and option not in PLAIN_OPTIONS and value not in PLAIN_VALUES.get(option, ())
+    ]
     if unmerged:
         raise _refusal(folder, f"it uses {', '.join(unmerged)}")
     return config

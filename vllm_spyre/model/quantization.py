@@ -1,6 +1,7 @@
 """Reads a config's `quantization_config`. The one format we serve is compressed-tensors FP8."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from vllm_spyre.errors import ConfigError
@@ -66,3 +67,25 @@ def fp8_scheme(hf_config: "PreTrainedConfig") -> FP8Scheme | None:
     if any(scheme != schemes[0] for scheme in schemes):
         raise _refuse("several compressed-tensors schemes at once")
     return schemes[0] if schemes else None
+
+
+def require_fp8_extra() -> None:
+    if missing := [name for name in ("fms_mo", "torchao") if find_spec(name) is None]:
+        raise ConfigError(
+            f"FP8 on the card's path needs {' and '.join(missing)}. Run `uv sync --extra fp8`, or "
+            "see docs/models.md to install with pip. The cpu back end serves FP8 without it."
+        )
+
+
+def check_card_scheme(scheme: FP8Scheme) -> None:
+    """The card's linear layer scales both of its operands by row, or both as a whole."""
+    require_fp8_extra()
+    if scheme.input_activations is None:
+        return
+    weights, inputs = scheme.weights["strategy"], scheme.input_activations["strategy"]
+    if (weights, inputs) not in (("channel", "token"), ("tensor", "tensor")):
+        raise ConfigError(
+            f"The card's path cannot run FP8 weights scaled by {weights} with activations scaled "
+            f"by {inputs}. Quantise with llm-compressor's FP8_DYNAMIC or FP8 scheme, or use the "
+            "cpu back end."
+        )

@@ -4,6 +4,7 @@ FMS's own builders drop fields (RoPE scaling, Qwen3's theta, activations) and ro
 up, so every field is set here.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from vllm_spyre.model.architectures import ACTIVATIONS, Dimensions, dimensions
+from vllm_spyre.model.quantization import FP8Scheme, check_card_scheme
 
 # FMS finds the MLP's width as int(width / hidden * hidden), which can fall short by one.
 ROUNDING_MARGIN = 0.5
@@ -40,6 +42,28 @@ def build_skeleton(
     if config.model_type != "gpt_bigcode":
         _fill_rope_table(model.base_model.rot_emb, config, size, positions)
     return model
+
+
+def use_fp8_linears(model: Any, scheme: FP8Scheme, is_fp8: Callable[[str], bool]) -> set[str]:
+    """Put in the card's FP8 layer for each quantised linear layer, and return their names."""
+    check_card_scheme(scheme)
+    from fms_mo.aiu_addons.fp8.fp8_linear import FP8Linear
+
+    config = {
+        "weights": {**scheme.weights, "symmetric": True, "dynamic": False},
+        "input_activations": scheme.input_activations,
+    }
+    linears = {
+        name: module
+        for name, module in model.base_model.named_modules(prefix="base_model")
+        if isinstance(module, torch.nn.Linear) and is_fp8(name)
+    }
+    with torch.device("meta"):
+        for name, linear in linears.items():
+            has_bias = linear.bias is not None
+            fp8 = FP8Linear(linear.in_features, linear.out_features, has_bias, config)
+            model.set_submodule(name, fp8)
+    return set(linears)
 
 
 def _construct(config: PreTrainedConfig, size: Dimensions, head_size: int, positions: int) -> Any:

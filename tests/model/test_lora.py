@@ -1,0 +1,100 @@
+"""A merged adapter against PEFT's own outputs."""
+
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+from tests.support.decoders import deployment_for, last_logprobs, start_decoder
+from tests.support.reference import random_tokens, reference_logprobs
+from tests.support.tiny_models import FAMILIES, save_fp8
+from vllm_spyre.errors import ConfigError
+from vllm_spyre.model.loading import load_decoder
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+TOKENS = random_tokens(30)
+
+
+def save_adapter(base, folder, safe_serialization=True, **options):
+    """Returns PEFT's logprobs with it."""
+    torch.manual_seed(0)
+    options = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False, **options}
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    model = peft.get_peft_model(model, peft.LoraConfig(**options)).eval()
+    model.save_pretrained(folder, safe_serialization=safe_serialization)
+    with torch.no_grad():
+        return model(torch.tensor([TOKENS])).logits[0].log_softmax(-1)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((family, {}) for family in FAMILIES),
+        ("llama", {"use_rslora": True, "target_modules": ["q_proj", "v_proj"]}),
+        ("llama", {"layers_to_transform": [1], "target_modules": ["k_proj"]}),
+        ("llama", {"safe_serialization": False}),
+        (
+            "llama",
+            {
+                "rank_pattern": {"q_proj": 2, r"layers\.1\.mlp\..*": 6},
+                "alpha_pattern": {"^model.layers.0.self_attn.v_proj": 20, "o_proj": 3},
+            },
+        ),
+    ],
+)
+def test_matches_peft(saved, tmp_path, family, options):
+    base = saved(**FAMILIES[family])
+    expected = save_adapter(base, tmp_path, **options)[-4:]
+    actual = last_logprobs(start_decoder(base, adapter=tmp_path), [TOKENS])[0]
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+    assert (expected - reference_logprobs(base, TOKENS)[-4:]).abs().max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"bias": "all"}, "bias=all"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens"),
+        ({"target_modules": ["lm_head"]}, "lm_head"),
+    ],
+)
+def test_what_is_not_merged_is_refused(tiny_llama, tmp_path, options, message):
+    save_adapter(tiny_llama, tmp_path, **options)
+    with pytest.raises(ConfigError, match=f"{message}.*merge_and_unload"):
+        start_decoder(tiny_llama, adapter=tmp_path)
+
+
+@pytest.mark.parametrize("setting", [{"peft_type": "IA3"}, {"an_option_of_the_future": True}])
+def test_unknown_methods_are_refused(tiny_llama, tmp_path, setting):
+    save_adapter(tiny_llama, tmp_path)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(json.dumps({**json.loads(file.read_text()), **setting}))
+    with pytest.raises(ConfigError, match=next(iter(setting))):
+        start_decoder(tiny_llama, adapter=tmp_path)
+
+
+def test_another_models_adapter(saved, tiny_llama, tmp_path):
+    save_adapter(saved(**FAMILIES["mistral"]), tmp_path)
+    with pytest.raises(ConfigError, match=r"does not fit this model: .*k_proj"):
+        start_decoder(tiny_llama, adapter=tmp_path)
+
+
+def test_a_folder_that_is_no_adapter(tiny_llama):
+    with pytest.raises(ConfigError, match=r"adapter_config\.json is missing"):
+        start_decoder(tiny_llama, adapter=Path(tiny_llama))
+
+
+def test_the_base_must_be_real_and_unquantised(tiny_llama, tmp_path):
+    save_adapter(tiny_llama, adapter := tmp_path / "adapter")
+    with pytest.raises(ConfigError, match="into FP8 weights"):
+        start_decoder(save_fp8(tiny_llama, tmp_path)[0], adapter=adapter)
+    config = transformers.AutoConfig.from_pretrained(tiny_llama)
+    with pytest.raises(ConfigError, match="into random weights"):
+        load_decoder(None, config, deployment_for(config), adapter=adapter)
