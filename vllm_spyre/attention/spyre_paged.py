@@ -1,6 +1,7 @@
 """The card's paged attention: FMS's own operators, which the compiler recognises."""
 
 import fms.utils.spyre.paged  # noqa: F401  (registers spyre_paged_attn)
+import numpy as np
 import torch
 
 from vllm_spyre.deployment import Deployment
@@ -11,4 +12,6 @@ def allocate_layer(deployment: Deployment) -> tuple[torch.Tensor, torch.Tensor]:
     """These only tell the compiler a shape: the real cache lives on the card."""
     blocks, heads = deployment.limits.num_blocks, deployment.kv_heads_per_rank
     shape = (blocks, BLOCK_SIZE, heads, deployment.head_size)
-    return torch.zeros(shape, dtype=torch.float16), torch.zeros(shape, dtype=torch.float16)
+    # Unlike torch's, numpy's zeros take up no memory until they are written.
+    keys, values = (torch.from_numpy(np.zeros(shape, dtype=np.float16)) for _ in range(2))
+    return keys, values

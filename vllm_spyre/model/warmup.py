@@ -23,6 +23,8 @@ def warm_up_programs(backend: Backend, label: str, run: Callable[[], object]) ->
         with backend.compiling():
             run()
         logger.info("Warm-up of %s: compiled in %.1f s.", label, time.perf_counter() - started)
+    if backend.deployment.backend == "sendnn_compile_only":
+        return  # there is no card to load them onto
     run()
     logger.info("Warm-up of %s: ready in %.1f s.", label, time.perf_counter() - started)
 

@@ -1,0 +1,229 @@
+"""The emulated card: a dynamo back end that keeps weights and KV to itself, and checks each call."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from vllm_spyre.attention import torch_paged
+from vllm_spyre.backend.emulator import rules
+from vllm_spyre.backend.emulator.graph import Graph
+from vllm_spyre.backend.emulator.ledger import Ledger
+from vllm_spyre.backend.emulator.rules import require
+
+Inputs = Mapping[str, torch.Tensor]
+
+
+@dataclass
+class Counters:
+    """All but `graphs` count only what really runs, which calls in warm-up mode do not."""
+
+    graphs: int = 0
+    loads: int = 0  # first runs of a program, which are slow on a card
+    calls: Counter[str] = field(default_factory=Counter)  # by phase: prefill, decode or encode
+    padded_kv_tokens: int = 0  # rows x padded context, summed over decode calls
+
+
+class Device:
+    def __init__(self, variables: Mapping[str, str], min_batch: int = 1) -> None:
+        self.limits = rules.CardLimits.read(variables, min_batch)
+        self.counters = Counters()
+        self._warming: set[str] | None = None  # the phases seen so far, in warm-up mode
+        self._loaded: dict[Graph, dict[int, torch.Tensor]] = {}
+        self._weights: dict[tuple[int, torch.Size], torch.Tensor] = {}
+        # The real KV, and the host tensors last returned in its place, by their ids.
+        self._kv: dict[int, torch.Tensor] = {}
+        self._returned: dict[int, torch.Tensor] = {}
+        self._ledger: Ledger | None = None
+        # Static batches: the (rows, prompt length) now running, and the longest warmed tkv of each.
+        self._shape = (0, 0)
+        self._warmed_tkv: Counter[tuple[int, int]] = Counter()
+
+    def compile(
+        self,
+        module: torch.fx.GraphModule,
+        examples: Sequence[Any],
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., list[torch.Tensor]]:
+        require(self._warming is not None, "a graph was traced outside warm-up mode")
+        graph = Graph(module, examples)
+        paged = self.limits.chunk is not None
+        require(graph.is_paged == paged, "paged operators and VLLM_DT_CHUNK_LEN go together")
+        require(
+            bool(options and options.get("sendnn.dynamic")) == paged,
+            "paged operators and the option sendnn.dynamic go together",
+        )
+        self.counters.graphs += 1
+        return partial(self._call, graph)
+
+    @contextmanager
+    def warmup_mode(self) -> Iterator[None]:
+        phases = self._warming = set()
+        try:
+            yield
+        finally:
+            self._warming = None
+        require(
+            not self.limits.decoder or phases == {"prefill", "decode"},
+            "a decoder's warm-up must hold a prefill and a decode",
+        )
+
+    def release(self) -> None:
+        """Free the weights and the KV."""
+        self._loaded, self._weights, self._kv, self._returned = {}, {}, {}, {}
+
+    def store(
+        self,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        key_cache: torch.Tensor,
+        value_cache: torch.Tensor,
+        slots: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Stands in for spyre::paged_attn_store."""
+        torch_paged.store(keys, values, key_cache, value_cache, slot_mapping=slots)
+        return key_cache, value_cache
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        key_cache: torch.Tensor,
+        value_cache: torch.Tensor,
+        scale: float,
+        tkv: torch.Tensor,
+        left_pad: torch.Tensor,
+        table: torch.Tensor,
+    ) -> torch.Tensor:
+        """Stands in for spyre::paged_attn_compute."""
+        return torch_paged.attend(
+            query,
+            key_cache,
+            value_cache,
+            nheads=query.shape[2],
+            kvheads=key_cache.shape[2],
+            p_dropout=0.0,
+            scale=scale,
+            block_table=table,
+            current_tkv_mask=tkv,
+            left_padded_prompt_mask=left_pad,
+        )
+
+    def _call(self, graph: Graph, *arguments: Any) -> list[torch.Tensor]:
+        inputs = {name: arguments[index] for name, index in graph.inputs.items()}
+        cache = [arguments[index] for index in graph.cache]
+        rules.check_tensors(inputs)
+        self._check_fed_back(cache)
+        if graph.is_paged:
+            phase, tkv = self._check_paged(inputs, cache)
+        elif self.limits.decoder:
+            phase, tkv = self._check_static(inputs, cache)
+        else:
+            phase, tkv = self._check_encoder(inputs)
+
+        rows = len(inputs["tokens"])
+        if self._warming is not None:
+            require(inputs["tokens"].any(), "a warm-up input of all zeros can hang it")
+            self._warming.add(phase)
+            return self._hand_over(graph, self._placeholders(graph, rows, tkv))
+        self.counters.calls[phase] += 1
+        self.counters.padded_kv_tokens += rows * tkv if phase == "decode" else 0
+        return self._hand_over(graph, graph.run(self, *self._on_device(graph, arguments)))
+
+    def _check_fed_back(self, cache: list[torch.Tensor]) -> None:
+        require(
+            not self._returned or all(id(tensor) in self._returned for tensor in cache),
+            "the cache passed in is not the one that the last call returned",
+        )
+        require(not any(tensor._version for tensor in cache), "the host wrote to a KV tensor")
+
+    def _check_paged(self, inputs: Inputs, cache: list[torch.Tensor]) -> tuple[str, int]:
+        num_blocks, block_size = cache[0].shape[:2]
+        require(block_size == rules.BLOCK, f"blocks hold {rules.BLOCK} tokens, not {block_size}")
+        call = rules.PagedCall.read(inputs)
+        rules.check_paged(call, self.limits, num_blocks)
+        if self._warming is None:
+            self._ledger = self._ledger or Ledger(num_blocks)
+            self._ledger.record(call)
+        return "prefill" if call.is_prefill else "decode", call.table.shape[1] * rules.BLOCK
+
+    def _check_static(self, inputs: Inputs, cache: list[torch.Tensor]) -> tuple[str, int]:
+        rows, _, tkv = inputs["mask"].shape
+        self.limits.check_size(rows, tkv)
+        rules.check_mask(inputs["mask"])
+        if not cache:
+            rules.check_padded_prompt(tkv)
+            self._shape = (rows, tkv)
+        if self._warming is not None:
+            self._warmed_tkv[self._shape] = max(self._warmed_tkv[self._shape], tkv)
+        # Dynamo would let this pass, because the decode graph's length is dynamic.
+        require(
+            tkv <= self._warmed_tkv[self._shape],
+            f"the shape (prompt {self._shape[1]}, batch {rows}) was not warmed up to tkv {tkv}",
+        )
+        return "decode" if cache else "prefill", tkv
+
+    def _check_encoder(self, inputs: Inputs) -> tuple[str, int]:
+        rows, length = inputs["tokens"].shape
+        self.limits.check_size(rows, length)
+        rules.check_padded_prompt(length)
+        return "encode", length
+
+    def _placeholders(self, graph: Graph, rows: int, tkv: int) -> list[torch.Tensor]:
+        """Warm-up mode only records, so its results have the right shapes and no meaning."""
+        results = []
+        for _, shape in graph.results:
+            if not self._is_kv(shape):
+                results.append(torch.zeros(rows, *shape[1:]))
+            elif graph.is_paged:
+                results.append(_untouched_zeros(shape))
+            else:
+                results.append(_untouched_zeros([rows, shape[1], tkv, shape[3]]))
+        return results
+
+    def _on_device(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+        if graph not in self._loaded:
+            self.counters.loads += 1
+            self._loaded[graph] = {index: self._load(arguments[index]) for index in graph.weights}
+        held = {
+            **{index: _widen(arguments[index]) for index in graph.inputs.values()},
+            **{index: self._kv[id(arguments[index])] for index in graph.cache},
+            **self._loaded[graph],
+        }
+        return [held.get(index, argument) for index, argument in enumerate(arguments)]
+
+    def _load(self, weight: torch.Tensor) -> torch.Tensor:
+        key = (weight.data_ptr(), weight.shape)  # all programs share one copy, as tied weights do
+        if key not in self._weights:
+            self._weights[key] = _widen(weight)
+        return self._weights[key]
+
+    def _hand_over(self, graph: Graph, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Keep the KV, and give the host blank tensors of the same shapes."""
+        self._kv, self._returned = {}, {}
+        for_host = []
+        for result, (dtype, shape) in zip(results, graph.results, strict=True):
+            if self._is_kv(shape):
+                blank = torch.empty(result.shape, dtype=dtype)
+                self._kv[id(blank)], self._returned[id(blank)] = result, blank
+                for_host.append(blank)
+            else:
+                # Logits stay in fp32: rounding them would turn close calls into ties.
+                for_host.append(result if self.limits.decoder else result.to(dtype))
+        return for_host
+
+    def _is_kv(self, shape: Sequence[int]) -> bool:
+        return self.limits.decoder and len(shape) == 4
+
+
+def _widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype == torch.float16 else tensor
+
+
+def _untouched_zeros(shape: Sequence[int]) -> torch.Tensor:
+    """Takes up memory only where it is written."""
+    return torch.from_numpy(np.zeros(shape, dtype=np.float32))

@@ -1,0 +1,83 @@
+"""One graph from dynamo, rewritten to compute in fp32 with the device's own paged attention."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from vllm_spyre.backend.emulator.rules import check_weight
+
+DEVICE_METHODS = {"spyre.paged_attn_store": "store", "spyre.paged_attn_compute": "attend"}
+INPUT_NAMES = (
+    "position_ids",
+    "slot_mapping",
+    "block_table",
+    "current_tkv_mask",
+    "left_padded_prompt_mask",
+    "attention_mask",
+    "token_type_ids",
+    "mask",
+)
+
+
+class Graph:
+    """`run` takes the device, then dynamo's flat arguments. The fields say which is which."""
+
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
+        self.weights: list[int] = []
+        self.cache: list[int] = []
+        self.inputs: dict[str, int] = {}
+        # Dynamo names each argument after the expression that reaches it.
+        for index, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            source = str(node.target).lower().rstrip("_")
+            if not isinstance(examples[index], torch.Tensor):
+                continue
+            if source.startswith("l_self_"):
+                check_weight(source.removeprefix("l_self_"), examples[index])
+                self.weights.append(index)
+            elif "past_key_value_states" in source:
+                self.cache.append(index)
+            else:
+                self.inputs[next(filter(source.endswith, INPUT_NAMES), "tokens")] = index
+
+        # Each result's dtype, and its shape in the call that was traced.
+        outputs: Any = module.graph.output_node().args[0]
+        results = [node.meta["example_value"] for node in outputs]
+        self.results = [(result.dtype, list(map(_traced_size, result.shape))) for result in results]
+
+        graph = fx.Graph()  # a copy, since dynamo goes on using its own
+        graph.output(graph.graph_copy(module.graph, {}))
+        self.is_paged = _hand_attention_to_device(graph)
+        _compute_in_float32(graph)
+        for node in graph.nodes:
+            node.meta = {}  # it refers to the model, and would keep it alive
+        self.run = fx.GraphModule(module, graph)
+
+
+def _traced_size(size: int | torch.SymInt) -> int:
+    """int() would tie the graph to this size."""
+    return size if isinstance(size, int) else int(size.node.hint)
+
+
+def _hand_attention_to_device(graph: fx.Graph) -> bool:
+    """Return whether the graph had any paged operator."""
+    with graph.inserting_before():
+        device = graph.placeholder("emulated_device")
+    for node in graph.nodes:
+        if node.op == "call_function" and (method := DEVICE_METHODS.get(str(node.target))):
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(graph.call_method(method, (device, *node.args)))
+            graph.erase_node(node)
+    return bool(device.users)
+
+
+def _compute_in_float32(graph: fx.Graph) -> None:
+    """On a CPU, fp16 is slower, and rounds differently from the card's own 16-bit format anyway."""
+
+    def widen(argument: Any) -> Any:
+        return torch.float32 if argument is torch.float16 else argument
+
+    for node in graph.nodes:
+        node.args = fx.node.map_aggregate(node.args, widen)
+        node.kwargs = fx.node.map_aggregate(node.kwargs, widen)
