@@ -1,9 +1,58 @@
-"""Paged attention for the tuned back end."""
+"""Paged attention by the `cpu` back end's kernels. The cache's layout is theirs."""
 
+from typing import Any
+
+import torch
 from fms.modules.attention import register_attention_op
 
-from vllm_spyre.attention.torch_paged import allocate_layer, attend, store
+from vllm_spyre.backend.cpu import attention
+from vllm_spyre.backend.cpu.launch import run_step
+from vllm_spyre.deployment import Deployment
+from vllm_spyre.shapes import BLOCK_SIZE
 
-__all__ = ["allocate_layer"]
+
+def allocate_layer(deployment: Deployment) -> tuple[torch.Tensor, torch.Tensor]:
+    """Left unwritten, so that only the blocks in use take up memory."""
+    blocks, heads = deployment.limits.num_blocks, deployment.kv_heads_per_rank
+    shape = (blocks, heads, BLOCK_SIZE * deployment.head_size)
+    dtype = getattr(torch, deployment.kv_dtype)
+    return torch.empty(shape, dtype=dtype), torch.empty(shape, dtype=dtype)
+
+
+def _as_rows(heads: torch.Tensor) -> torch.Tensor:
+    return heads.flatten(2).flatten(0, 1).contiguous()
+
+
+def store(
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    **inputs: Any,
+) -> tuple[torch.Tensor, ...]:
+    rows, tokens, _, head_size = keys.shape
+    step = attention.store(_as_rows(keys), _as_rows(values), key_cache, value_cache, head_size)
+    run_step(step, rows * tokens, inputs)
+    return key_cache, value_cache, key_cache, value_cache
+
+
+def attend(
+    query: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    nheads: int,
+    kvheads: int,
+    p_dropout: float,
+    scale: float | None,
+    **inputs: Any,
+) -> torch.Tensor:
+    """`query` is [rows, tokens, heads, head size], and holds each row's last tokens before tkv."""
+    queries, output = _as_rows(query), torch.empty(query.shape)
+    step = attention.attend(
+        queries, _as_rows(output), key_cache, value_cache, kvheads, query.shape[-1], scale
+    )
+    run_step(step, len(queries), inputs)
+    return output
+
 
 register_attention_op("cpu_paged", store, attend)

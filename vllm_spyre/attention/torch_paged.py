@@ -1,4 +1,4 @@
-"""Paged attention in plain PyTorch, for any processor: stores in place, then gathers and attends."""
+"""Paged attention in plain PyTorch, for any processor: store in place, gather, and attend."""
 
 from typing import Any
 
@@ -27,8 +27,9 @@ def store(
     slot_mapping: torch.Tensor,
     **_: Any,
 ) -> tuple[torch.Tensor, ...]:
-    key_cache.flatten(0, 1)[slot_mapping] = keys.to(key_cache.dtype)
-    value_cache.flatten(0, 1)[slot_mapping] = values.to(value_cache.dtype)
+    for cache, fresh in ((key_cache, keys), (value_cache, values)):
+        largest = min(torch.finfo(cache.dtype).max, torch.finfo(fresh.dtype).max)
+        cache.flatten(0, 1)[slot_mapping] = fresh.clamp(-largest, largest).to(cache.dtype)
     return key_cache, value_cache, key_cache, value_cache
 
 

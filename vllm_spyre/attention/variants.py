@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 
-from vllm_spyre.deployment import CARD_BACKENDS, HOST_BACKENDS, Mode
+from vllm_spyre.deployment import CARD_BACKENDS, FP8, HOST_BACKENDS, Mode
 from vllm_spyre.shapes import BLOCK_SIZE
 
 FLOATS = ("float32", "float16", "bfloat16")
@@ -42,7 +42,7 @@ _IN_ORDER = (
         backends=("cpu",),
         modes=("continuous",),
         dtypes=FLOATS,
-        kv_dtypes=("float32",),
+        kv_dtypes=(*FLOATS, FP8),
         head_sizes=range(16, 257, 16),
         block_sizes=(BLOCK_SIZE,),
     ),
@@ -53,7 +53,7 @@ _IN_ORDER = (
         backends=HOST_BACKENDS,
         modes=("continuous",),
         dtypes=FLOATS,
-        kv_dtypes=FLOATS,
+        kv_dtypes=(*FLOATS, FP8),
         head_sizes=ANY_HEAD_SIZE,
         block_sizes=(BLOCK_SIZE,),
     ),

@@ -1,14 +1,107 @@
-"""The tuned back end."""
+"""The tuned back end: 16-bit weights, fp32 arithmetic, and no work on fillers.
+
+Its kernels' modules are imported only once it is known that they can run.
+"""
+
+from dataclasses import replace
 
 import torch
 
-from vllm_spyre.backend.base import Backend, Program
+from vllm_spyre.backend.base import Backend, KVCache, Program
+from vllm_spyre.backend.cpu.processor import unmet_need
+from vllm_spyre.deployment import Deployment
+from vllm_spyre.envs import Settings
+from vllm_spyre.errors import DeviceError
+from vllm_spyre.log import get_logger
+from vllm_spyre.model.inputs import PagedInputs
+
+logger = get_logger(__name__)
 
 
 class CpuBackend(Backend):
+    def __init__(self, deployment: Deployment, settings: Settings) -> None:
+        self._has_kernels = (need := unmet_need()) is None
+        if need:
+            logger.warning("The CPU kernels need %s. Using plain fp32 PyTorch instead.", need)
+            if deployment.attention == "cpu_paged":
+                deployment = replace(deployment, attention="torch_paged")
+        super().__init__(deployment, settings)
+        self._threads = torch.get_num_threads()
+
     @property
     def activation_dtype(self) -> torch.dtype:
         return torch.float32
 
     def prepare(self, model: torch.nn.Module) -> Program:
-        return model.float()
+        if not self._has_kernels:
+            return model.float()
+        from vllm_spyre.backend.cpu.modules import Packer
+
+        if plan := self._plan(model):
+            return plan
+        packer = Packer(model)
+        packer.swap_linears()
+        packer.widen_the_rest()
+        return model
+
+    def run_paged(
+        self, program: Program, inputs: PagedInputs, cache: KVCache
+    ) -> tuple[torch.Tensor, KVCache]:
+        if inputs.is_prefill:
+            inputs = _without_fillers(inputs)
+        self._check_bounds(inputs, blocks=len(cache[0][0]))
+        if not isinstance(program, torch.nn.Module):
+            return program(inputs, cache), cache
+        logits, cache = program(
+            inputs.tokens,
+            position_ids=inputs.position_ids,
+            past_key_value_states=cache,
+            use_cache=True,
+            last_n_tokens=max(inputs.wanted, 1),  # 0 means all
+            attn_name=self.attention.fms_name,
+            slot_mapping=inputs.slot_mapping,
+            block_table=inputs.block_table,
+            current_tkv_mask=inputs.current_tkv_mask,
+            left_padded_prompt_mask=inputs.left_padded_prompt_mask,
+        )
+        return logits[:, : inputs.wanted].flatten(0, 1), cache
+
+    def _plan(self, model: torch.nn.Module) -> Program | None:
+        from vllm_spyre.backend.cpu.fusion import Fusion
+        from vllm_spyre.backend.cpu.launch import Team
+        from vllm_spyre.backend.cpu.plan import Plan
+        from vllm_spyre.backend.cpu.trace import NoKernelError, trace
+
+        deployment = self.deployment
+        if deployment.attention != "cpu_paged" or deployment.tensor_parallel > 1:
+            return None
+        try:
+            graph = trace(model, deployment.model.layers, deployment.limits.max_model_len)
+            fusion = Fusion(graph, deployment.head_size)
+        except NoKernelError as missing:
+            logger.info("The CPU kernels do not cover %s: running module by module.", missing)
+            return None
+        team = None
+        if not deployment.model.takes_images:  # a vision tower needs PyTorch's threads
+            # PyTorch is left only sampling, after which its threads would spin on the team's cores.
+            team = Team(self._threads)
+            torch.set_num_threads(1)
+        return Plan(model, fusion, deployment.limits, self.workspace, team)
+
+    def _check_bounds(self, inputs: PagedInputs, blocks: int) -> None:
+        """Kernels check no index, and so this stands between a bug and a stray write."""
+        position, block = inputs.position_ids.numpy().max(), inputs.block_table.numpy().max()
+        if position >= self.deployment.limits.max_model_len or block >= blocks:
+            raise DeviceError(f"Position {position} or block {block} lies outside the KV cache.")
+
+
+def _without_fillers(inputs: PagedInputs) -> PagedInputs:
+    fresh = slice(inputs.fresh.start, inputs.fresh.stop)
+    return replace(
+        inputs,
+        tokens=inputs.tokens[:, fresh],
+        position_ids=inputs.position_ids[:, fresh],
+        slot_mapping=inputs.slot_mapping[:, fresh],
+        current_tkv_mask=inputs.current_tkv_mask - (inputs.position_ids.shape[1] - fresh.stop),
+        fresh=range(len(inputs.fresh)),
+    )

@@ -1,0 +1,113 @@
+"""Turns kernels into machine code for this processor, and keeps that code on disk."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+from llvmlite import binding as llvm
+from llvmlite.ir import Module
+
+from vllm_spyre.backend.cpu import ir
+from vllm_spyre.backend.cpu.processor import Processor, processor
+from vllm_spyre.log import get_logger
+
+logger = get_logger(__name__)
+
+_addresses: dict[tuple[Processor, object], int] = {}
+
+
+def compiled(identity: object, arity: int, write: Callable[..., None]) -> int:
+    """The address of the function that `write` writes. `identity` tells it from all others."""
+    key = (processor(), identity)
+    if key not in _addresses:
+        target = (processor().name, sorted(processor().features), llvmlite.__version__)
+        name = "kernel_" + hashlib.sha256(repr((_sources(), target, identity)).encode()).hexdigest()
+        code = _read(name) or _save(name, _compile(name, arity, write))
+        _loader().add_object_file(llvm.ObjectFileRef.from_data(code))
+        _loader().finalize_object()
+        _addresses[key] = _loader().get_function_address(name)
+    return _addresses[key]
+
+
+def cache_folder() -> Path:
+    """Inside vLLM's own cache."""
+    caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    root = os.environ.get("VLLM_CACHE_ROOT", f"{caches}/vllm")
+    return Path(os.path.expanduser(root), "spyre_cpu_kernels")
+
+
+def _compile(name: str, arity: int, write: Callable[..., None]) -> bytes:
+    source = Module()
+    with ir.function(source, name, arity) as arguments:
+        write(*arguments)
+    machine = _machine()
+    source.triple, source.data_layout = machine.triple, str(machine.target_data)
+    module = llvm.parse_assembly(str(source))
+    module.verify()
+    # Kernels come vectorised and unrolled, so they need little more than register allocation.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    code: bytes = machine.emit_object(module)
+    return code
+
+
+def _machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # A virtual machine may hide features that the processor's name implies.
+    features = ",".join(
+        f"{'+' if feature in processor().features else '-'}{feature}"
+        for feature in llvm.get_host_cpu_features()
+    )
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(processor().name, features, jit=True)
+
+
+@cache
+def _loader() -> llvm.ExecutionEngine:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+
+
+@cache
+def _sources() -> str:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _read(name: str) -> bytes | None:
+    """A file is a checksum and then the code: LLVM would abort on a damaged one."""
+    try:
+        content = (cache_folder() / name).read_bytes()
+    except OSError:
+        return None
+    checksum, code = content[:32], content[32:]
+    return code if hashlib.sha256(code).digest() == checksum else None
+
+
+def _save(name: str, code: bytes) -> bytes:
+    folder = cache_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.write(hashlib.sha256(code).digest() + code)
+        os.replace(file.name, folder / name)
+    except OSError:
+        _report_unwritable(folder)
+    return code
+
+
+@cache
+def _report_unwritable(folder: Path) -> None:
+    logger.warning(
+        "Cannot write to %s, so every start compiles the CPU kernels again. "
+        "Set VLLM_CACHE_ROOT to a writable folder.",
+        folder,
+    )

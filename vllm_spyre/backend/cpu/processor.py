@@ -1,0 +1,41 @@
+"""What this processor offers the kernels. Safe to import where they cannot run."""
+
+import platform
+import sys
+from dataclasses import dataclass
+from functools import cache
+
+
+@dataclass(frozen=True)
+class Processor:
+    name: str  # as LLVM names it
+    features: frozenset[str]
+
+    @property
+    def lanes(self) -> int:
+        """Floats in a vector register."""
+        return 16 if "avx512f" in self.features else 8
+
+    @property
+    def tile_height(self) -> int:
+        """How many rows of sums, two vectors each, fit in the registers beside their operands."""
+        return 12 if "avx512f" in self.features else 6
+
+
+@cache
+def processor() -> Processor:
+    from llvmlite import binding
+
+    features = frozenset(name for name, has in binding.get_host_cpu_features().items() if has)
+    return Processor(binding.get_host_cpu_name(), features)
+
+
+def unmet_need() -> str | None:
+    """What the kernels need that this machine lacks."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return "Linux on x86-64"
+    try:
+        features = processor().features
+    except (ImportError, OSError):
+        return "the llvmlite package"
+    return None if features >= {"avx2", "fma", "f16c"} else "a processor with AVX2"

@@ -1,0 +1,112 @@
+"""Records what an FMS decoder does to its tokens, by running its own `forward` on placeholders."""
+
+from typing import Any
+
+import torch
+from fms.modules.attention import MultiHeadAttention, register_attention_op
+from fms.modules.layernorm import LayerNormParameterized
+from fms.modules.positions import PositionEncoder, RotaryEmbedding
+from torch import fx, nn
+
+from vllm_spyre.backend.cpu import attention, rowwise
+from vllm_spyre.backend.cpu.modules import PLAIN_LINEARS
+
+_ROWS, _TOKENS = object(), object()
+
+
+class NoKernelError(Exception):
+    """The model does something that no kernel does. The message names it."""
+
+
+def trace(model: nn.Module, layers: int, positions: int) -> fx.Graph:
+    """Each node's value is a matrix with a row for each token. A module's node targets the module.
+
+    RoPE and attention, which FMS lets us replace, appear as calls of their kernels.
+    """
+    attentions = [module for module in model.modules() if isinstance(module, MultiHeadAttention)]
+    encoders = [module.position_encoder for module in attentions]
+    try:
+        for module, encoder in zip(attentions, encoders, strict=True):
+            if encoder is not None:
+                module.position_encoder = _RecordedRope(encoder, module.emb_kq_per_head, positions)
+        root = _Step(model, layers)
+        graph = _Tracer().trace(root)
+    except (fx.proxy.TraceError, NotImplementedError) as error:
+        raise NoKernelError(f"all of {type(model).__name__}") from error
+    finally:
+        for module, encoder in zip(attentions, encoders, strict=True):
+            module.position_encoder = encoder
+    for node in graph.nodes:
+        if node.op == "call_module":
+            node.target = root.get_submodule(node.target)
+    return graph
+
+
+class _Step(nn.Module):
+    def __init__(self, model: nn.Module, layers: int) -> None:
+        super().__init__()
+        self.model = model
+        self.caches = [(2 * layer, 2 * layer + 1) for layer in range(layers)]  # numbers stand in
+
+    def forward(self, tokens: fx.Proxy, positions: fx.Proxy) -> Any:
+        return self.model(tokens, positions, self.caches, use_cache=True, attn_name="cpu_trace")[0]
+
+
+class _Matrix(fx.Proxy):
+    """Answers FMS's questions about shapes. Splitting a row into heads moves nothing."""
+
+    shape = (_ROWS, _TOKENS, -1)
+
+    def size(self) -> tuple[object, ...]:
+        return self.shape
+
+    def dim(self) -> int:
+        return 2  # asked of the tokens only: they are ids
+
+    def view(self, *shape: object) -> "_Matrix":
+        if shape[:2] != (_ROWS, _TOKENS):
+            raise NoKernelError("a view across tokens")
+        return self
+
+    def record(self, kernel: Any, *arguments: Any) -> fx.Proxy:
+        return self.tracer.create_proxy("call_function", kernel, (self, *arguments), {})
+
+
+class _Tracer(fx.Tracer):
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Matrix(node, self)
+
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        ours = type(module) in (LayerNormParameterized, *PLAIN_LINEARS)
+        return ours or super().is_leaf_module(module, name)
+
+    def create_arg(self, argument: Any) -> Any:
+        return argument if torch.is_tensor(argument) else super().create_arg(argument)
+
+
+class _RecordedRope(PositionEncoder):
+    def __init__(self, rope: PositionEncoder, head_size: int, positions: int) -> None:
+        if not isinstance(rope, RotaryEmbedding) or rope.rope_type in ("ntk", "yarn"):
+            raise NoKernelError("its position encoding")
+        table = rope.cached_freqs[None][rope.compute_freqs_cis(torch.device("cpu"), positions)]
+        if rope.dim != head_size or len(table) < positions:
+            raise NoKernelError("a RoPE table that leaves out columns or positions")
+        self._arguments = table.float().contiguous(), head_size
+
+    def adjusted_qk(self, queries: Any, keys: Any, *_: Any) -> Any:  # type: ignore[override]
+        return [each.record(rowwise.rotate, *self._arguments) for each in (queries, keys)]
+
+
+def _store(keys: _Matrix, values: _Matrix, *caches: int, **_: Any) -> tuple[int, ...]:
+    keys.record(attention.store, values, *caches)
+    return caches * 2
+
+
+def _attend(queries: _Matrix, *arguments: Any, **options: Any) -> fx.Proxy:
+    if "sinks" in options:
+        raise NoKernelError("attention sinks")
+    key_cache, value_cache, heads, kv_heads, _, scale = arguments
+    return queries.record(attention.attend, key_cache, value_cache, kv_heads, scale)
+
+
+register_attention_op("cpu_trace", _store, _attend)  # type: ignore[arg-type]
