@@ -49,6 +49,7 @@ class Deployment:
     kv_dtype: str
     head_size: int  # as the device sees it, which may be wider than the checkpoint's
     tensor_parallel: int = 1
+    engines_on_host: int = 1  # under data parallel
     memory: int = 0  # the bytes that one rank may use
     profile: str | None = None
     card_variables: dict[str, str] = field(default_factory=dict)  # the profile's, for the runtime

@@ -1,7 +1,8 @@
-"""Sets up a worker process: its threads, its log, and its place among the ranks."""
+"""Sets up a worker process: its share of the host, its log, and its place among the ranks."""
 
 import os
 import sys
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from vllm.config import ParallelConfig
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 
 from vllm_spyre import host
+from vllm_spyre.deployment import Deployment
 from vllm_spyre.envs import Settings
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
@@ -20,17 +22,56 @@ logger = get_logger(__name__)
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
-def share_cpus(settings: Settings, workers: int) -> None:
+def set_up_process(parallel: ParallelConfig, deployment: Deployment, settings: Settings) -> None:
+    engines, ranks = deployment.engines_on_host, deployment.tensor_parallel
+    engine = parallel.data_parallel_rank_local or 0
+    if settings.worker_log_redirect_dir:
+        _redirect_output(settings.worker_log_redirect_dir, engine * ranks + parallel.rank)
+    if settings.update_thread_config:
+        _size_thread_pools((settings.num_cpus or host.cpu_count()) // (engines * ranks) or 1)
+        if engines > 1:
+            _keep_to_own_cores(engine, engines)
+    if engines > 1 and deployment.backend == "sendnn":
+        os.environ.update(own_cards(engine, engines, ranks, os.environ))
+
+
+def own_cards(engine: int, engines: int, ranks: int, environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that give one data-parallel engine its slice of the host's cards."""
+    listed = [card.strip() for card in environ.get("SPYRE_DEVICES", "").split(",") if card.strip()]
+    cards = listed or [str(n) for n in range(int(environ.get("AIU_WORLD_SIZE", engines * ranks)))]
+    if len(cards) < engines * ranks:
+        raise ConfigError(
+            f"{engines} engines of {ranks} rank(s) need {engines * ranks} cards, but SPYRE_DEVICES "
+            f"or AIU_WORLD_SIZE gives {len(cards)}. Lower --data-parallel-size-local."
+        )
+    first = engine * ranks
+    variables = {
+        "SPYRE_DEVICES": ",".join(cards[first : first + ranks]),
+        "AIU_WORLD_SIZE": str(ranks),
+    }
+    for rank in range(ranks):
+        if address := environ.get(f"AIU_WORLD_RANK_{first + rank}"):
+            variables[f"AIU_WORLD_RANK_{rank}"] = address
+    return variables
+
+
+def _size_thread_pools(share: int) -> None:
     """OMP_NUM_THREADS may lower a worker's share but not raise it: images set it to the host's."""
-    share = max((settings.num_cpus or host.cpu_count()) // workers, 1)
     asked = os.environ.get("OMP_NUM_THREADS", "")
     threads = min(int(asked), share) if asked.isdecimal() and int(asked) else share
-    logger.info("Each of %d worker(s) runs %d thread(s).", workers, threads)
+    logger.info("This worker runs %d thread(s).", threads)
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)), DT_PARALLEL_THREADS=str(share))
     torch.set_num_threads(threads)
 
 
-def redirect_output(folder: str, rank: int) -> None:
+def _keep_to_own_cores(engine: int, engines: int) -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    if own := cores[engine * len(cores) // engines : (engine + 1) * len(cores) // engines]:
+        logger.info("Engine %d runs on cores %s.", engine, own)
+        os.sched_setaffinity(0, own)
+
+
+def _redirect_output(folder: str, rank: int) -> None:
     """By descriptor, so that the card's runtime is caught too."""
     path = Path(folder, f"rank-{rank}.log")
     try:
@@ -41,20 +82,14 @@ def redirect_output(folder: str, rank: int) -> None:
                 stream.flush()
                 os.dup2(log.fileno(), stream.fileno())
     except OSError as error:
-        raise ConfigError(
-            f"VLLM_SPYRE_WORKER_LOG_REDIRECT_DIR cannot be written: {error}."
-        ) from None
+        raise ConfigError(f"VLLM_SPYRE_WORKER_LOG_REDIRECT_DIR is unusable: {error}.") from None
 
 
-def join_ranks(
-    parallel: ParallelConfig, settings: Settings, rank: int, local_rank: int, rendezvous: str
-) -> None:
-    size = parallel.tensor_parallel_size
-    # The card's runtime expects torchrun's variables.
-    os.environ.setdefault("RANK", str(rank))
-    os.environ.setdefault("WORLD_SIZE", str(size))
+def join_ranks(parallel: ParallelConfig, settings: Settings, rendezvous: str) -> None:
+    rank, size = parallel.rank, parallel.tensor_parallel_size
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))  # the card's runtime reads torchrun's
     timeout = timedelta(minutes=settings.gloo_timeout_minutes)
-    init_distributed_environment(size, rank, rendezvous, local_rank, "gloo", timeout)
+    init_distributed_environment(size, rank, rendezvous, rank, "gloo", timeout)
     ensure_model_parallel_initialized(size, 1)
     # Compiled collectives find their group by this name.
     torch._C._distributed_c10d._register_process_group("default", dist.group.WORLD)

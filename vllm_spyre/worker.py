@@ -4,7 +4,6 @@ import time
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
 from vllm.tasks import SupportedTask
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -18,16 +17,13 @@ from vllm.v1.kv_cache_interface import (
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from vllm_spyre import download, ranks
+from vllm_spyre import ranks
 from vllm_spyre.backend import create_backend
-from vllm_spyre.backend.stagger import in_turns
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.envs import read_settings
 from vllm_spyre.log import get_logger
-from vllm_spyre.model.loading import load_decoder
 from vllm_spyre.runner.base import ModelRunner
-from vllm_spyre.runner.continuous import ContinuousRunner
-from vllm_spyre.runner.static import StaticRunner
+from vllm_spyre.runner.create import create_runner
 from vllm_spyre.shapes import BLOCK_SIZE
 
 logger = get_logger(__name__)
@@ -43,34 +39,15 @@ class SpyreWorker(WorkerBase):
         self._profiler: WorkerProfiler | None = None
 
     def init_device(self) -> None:
-        settings, ranks_here = self.settings, self.deployment.tensor_parallel
-        if settings.worker_log_redirect_dir:
-            ranks.redirect_output(settings.worker_log_redirect_dir, self.rank)
-        if settings.update_thread_config:
-            ranks.share_cpus(settings, ranks_here)
-        if ranks_here > 1:
-            ranks.join_ranks(
-                self.parallel_config,
-                settings,
-                self.rank,
-                self.local_rank,
-                self.distributed_init_method,
-            )
+        ranks.set_up_process(self.parallel_config, self.deployment, self.settings)
+        if self.deployment.tensor_parallel > 1:
+            ranks.join_ranks(self.parallel_config, self.settings, self.distributed_init_method)
         self.device = torch.device("cpu")
-        self.backend = create_backend(self.deployment, settings)
+        self.backend = create_backend(self.deployment, self.settings)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         started = time.perf_counter()
-        config, deployment = self.vllm_config, self.deployment
-        folder = download.weights_folder(config)
-        adapter = download.adapter_folder(config, self.settings.lora_adapter)
-        group = dist.group.WORLD if deployment.tensor_parallel > 1 else None
-        with in_turns(self.settings.max_load_processes):
-            self.model = load_decoder(
-                folder, self.model_config.hf_config, deployment, group=group, adapter=adapter
-            )
-        runner = ContinuousRunner if deployment.mode == "continuous" else StaticRunner
-        self.runner = runner(config, self.model, self.backend)
+        self.runner, self.model = create_runner(self.vllm_config, self.backend)
         logger.info("Loaded the model in %.1f s.", time.perf_counter() - started)
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
@@ -149,7 +126,7 @@ class SpyreWorker(WorkerBase):
         return self.model
 
     def reset_encoder_cache(self) -> None:
-        """Text models keep no encoder outputs."""
+        self.runner.reset_encoder_cache()
 
     def shutdown(self) -> None:
         if self._profiler:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from vllm_spyre.attention.variants import VARIANTS
+from vllm_spyre.backend.meter import CallMeter
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.envs import Settings
 from vllm_spyre.model.inputs import PagedInputs, StaticInputs
@@ -24,6 +25,7 @@ class Backend:
         self.deployment = deployment
         self.settings = settings
         self.workspace = Workspace()
+        self.meter = CallMeter()
         self.attention = VARIANTS[deployment.attention]
         self.attention.load()
 

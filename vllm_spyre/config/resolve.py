@@ -49,14 +49,19 @@ def resolve(model: ModelSpec, flags: Flags, machine: Machine) -> Deployment:
         kv_dtype=needs.kv_dtype or attention.kv_dtypes[0],
         head_size=needs.head_size,
         tensor_parallel=flags.tensor_parallel_size,
+        engines_on_host=flags.data_parallel_size_local,
         memory=_memory_per_rank(backend, flags, settings, machine),
         profile=profile.name if profile else None,
         sources={"backend": backend_source},
     )
     if mode == "continuous":
         deployment = resolve_continuous(base, flags, settings, machine, profile)
-    else:
+    elif mode == "static":
         deployment = resolve_static(base, flags, settings, profile)
+    else:
+        from vllm_spyre.config.pooling import resolve_pooling
+
+        deployment = resolve_pooling(base, flags, settings, profile)
 
     if model.sliding_window and deployment.limits.max_model_len > model.sliding_window:
         select_attention(replace(needs, sliding_window=model.sliding_window), attention.name)

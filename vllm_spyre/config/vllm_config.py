@@ -13,7 +13,7 @@ from vllm_spyre.config.summary import summarise
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
-from vllm_spyre.model.architectures import describe_decoder
+from vllm_spyre.model.describe import describe_model
 
 logger = get_logger(__name__)
 
@@ -21,15 +21,17 @@ LOAD_FORMATS = ("auto", "hf", "safetensors", "dummy")
 SCHEDULERS = {
     "continuous": "vllm_spyre.scheduler.continuous.ContinuousScheduler",
     "static": "vllm_spyre.scheduler.static.StaticScheduler",
+    "pooling": "vllm_spyre.scheduler.static.StaticScheduler",
 }
 
 
 def configure(config: VllmConfig) -> None:
     """vLLM calls this again in each engine process, where the first answer still stands."""
     if not Deployment.is_stored_in(config.additional_config):
-        model = describe_decoder(config.model_config.hf_config)
+        flags = _read_flags(config)
+        model = describe_model(config.model_config.hf_config, flags.pooling)
         _refuse_unserved(config)
-        deployment = resolve(model, _read_flags(config), Machine.here(os.environ))
+        deployment = resolve(model, flags, Machine.here(os.environ))
         logger.info("%s", summarise(deployment))
         config.additional_config = dict(config.additional_config)
         deployment.store_in(config.additional_config)

@@ -62,7 +62,11 @@ class PagedDecoder:
 
     @torch.no_grad()  # inference_mode breaks the card's compiler
     def _call(self, inputs: PagedInputs) -> torch.Tensor:
-        logits, self._cache = self._backend.run_paged(self._program, inputs, self._cache)
+        phase = "prefill" if inputs.is_prefill else "decode"
+        rows, width = inputs.position_ids.shape
+        context = inputs.block_table.shape[1] * shapes.BLOCK_SIZE
+        with self._backend.meter.call(phase, rows, width, context):
+            logits, self._cache = self._backend.run_paged(self._program, inputs, self._cache)
         return logits
 
     def _as_float32(self, logits: torch.Tensor) -> torch.Tensor:

@@ -54,7 +54,9 @@ class StaticDecoder:
 
     @torch.no_grad()  # inference_mode breaks the card's compiler
     def _call(self, rows: int) -> torch.Tensor:
-        logits, self._cache = self._backend.run_static(self._program, self._inputs, self._cache)
+        phase = "prefill" if self._cache is None else "decode"
+        with self._backend.meter.call(phase, *self._inputs.mask.shape):
+            logits, self._cache = self._backend.run_static(self._program, self._inputs, self._cache)
         return self._logits(rows).copy_(logits[:rows])
 
     def _logits(self, rows: int) -> torch.Tensor:

@@ -27,3 +27,6 @@ class ModelRunner(ABC):
 
     def take_drafts(self) -> DraftTokenIds | None:
         return None
+
+    def reset_encoder_cache(self) -> None:  # noqa: B027
+        """Only vision models keep encoder outputs."""
