@@ -19,7 +19,8 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def load(folder, *, dummy=False, prefix="", dtype="float32", **overrides):
-    config = transformers.AutoConfig.from_pretrained(folder, **overrides)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.update(overrides)  # as vLLM applies --hf-overrides
     deployment = deployment_for(config, dtype=dtype)
     return load_decoder(None if dummy else Path(folder), config, deployment, prefix=prefix)
 
@@ -129,8 +130,22 @@ def test_tied_checkpoints_are_read_as_transformers_reads_them(saved, tmp_path, c
     assert_same(load(folder), folder)
 
 
-def test_the_given_config_wins_over_the_folders(saved, tiny_llama):
-    assert_same(load(tiny_llama, rope_parameters=YARN_ROPE), saved(rope_parameters=YARN_ROPE))
+@pytest.mark.parametrize(
+    ("overrides", "rope"),
+    [
+        ({"rope_scaling": YARN_ROPE}, YARN_ROPE),
+        ({"rope_theta": 50.0}, {"rope_type": "default", "rope_theta": 50.0}),
+        ({"rope_scaling": YARN_ROPE, "rope_theta": 50.0}, {**YARN_ROPE, "rope_theta": 50.0}),
+    ],
+)
+def test_overrides_win_over_the_folders_config(saved, tiny_llama, overrides, rope):
+    assert_same(load(tiny_llama, **overrides), saved(rope_parameters=rope))
+
+
+@pytest.mark.parametrize("scaling", [None, {"rope_type": "linear", "factor": 2.0}])
+def test_an_override_that_loses_theta_is_refused(tiny_llama, scaling):
+    with pytest.raises(ConfigError, match="no rope_theta"):
+        load(tiny_llama, rope_scaling=scaling)
 
 
 def test_a_decoder_under_a_prefix(tiny_llama, tmp_path):

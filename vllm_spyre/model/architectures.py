@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm_spyre.deployment import ModelSpec
 from vllm_spyre.errors import ConfigError
@@ -71,6 +71,13 @@ def dimensions(config: "PreTrainedConfig") -> Dimensions:
     )
 
 
+def rope_parameters(config: "PreTrainedConfig") -> dict[str, Any]:
+    """A top-level rope_theta can only come from --hf-overrides, so it wins."""
+    theta = getattr(config, "rope_theta", None)
+    stated = config.rope_parameters or {}
+    return {"rope_type": "default", **stated, "rope_theta": theta or stated.get("rope_theta")}
+
+
 def describe_decoder(hf_config: "PreTrainedConfig") -> ModelSpec:
     """Raises ConfigError for a model that we would not run exactly as transformers does."""
     architecture = _architecture(hf_config)
@@ -131,8 +138,13 @@ def _unsupported_features(config: "PreTrainedConfig", size: Dimensions) -> list[
             faults.append(
                 f"its position_embedding_type is {config.position_embedding_type!r}, not 'rope'"
             )
-    rope = config.rope_parameters
-    if rope.get("rope_type", "default") not in ROPE_TYPES:
+    rope = rope_parameters(config)
+    if not rope["rope_theta"]:
+        faults.append(
+            "it has no rope_theta (--hf-overrides replaces all of the RoPE settings, so repeat the "
+            "checkpoint's rope_theta there)"
+        )
+    if rope["rope_type"] not in ROPE_TYPES:
         faults.append(f"its rope_type {rope['rope_type']!r} is not one of {', '.join(ROPE_TYPES)}")
     if rope.get("partial_rotary_factor", 1) != 1:
         faults.append("it rotates only part of each head (partial_rotary_factor)")

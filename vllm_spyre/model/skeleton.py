@@ -4,6 +4,7 @@ FMS's own builders drop fields (RoPE scaling, Qwen3's theta, activations) and ro
 up, so every field is set here.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch.distributed import ProcessGroup
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from vllm_spyre.model.architectures import ACTIVATIONS, Dimensions, dimensions
+from vllm_spyre.model.architectures import ACTIVATIONS, Dimensions, dimensions, rope_parameters
 from vllm_spyre.model.quantization import FP8Scheme, check_card_scheme
 
 # FMS finds the MLP's width as int(width / hidden * hidden), which can fall short by one.
@@ -118,7 +119,9 @@ def _fill_rope_table(
     rope: RotaryEmbedding, config: PreTrainedConfig, size: Dimensions, positions: int
 ) -> None:
     """Write transformers' rotations into FMS's table. FMS never recomputes one that it finds."""
-    rope_type = config.rope_parameters.get("rope_type", "default")
+    config = copy.copy(config)
+    config.rope_parameters = rope_parameters(config)
+    rope_type = config.rope_parameters["rope_type"]
     if rope_type == "default":
         exponents = torch.arange(0, size.head_size, 2) / size.head_size
         frequencies, gain = 1 / config.rope_parameters["rope_theta"] ** exponents, 1.0
