@@ -126,8 +126,11 @@ def _write(config: VllmConfig, deployment: Deployment) -> None:
         # vLLM's own budget only has to stay out of the plan's way.
         scheduler.max_num_batched_tokens = max(limits.chunk_size, decode_tokens)
     else:
-        # max_model_len stays the model's, so that a request that fits no shape reaches our check,
-        # which lists the shapes.
+        # For generation, max_model_len stays the model's, so that a request that fits no shape
+        # reaches our check, which lists the shapes. For pooling, it is what truncation cuts to.
+        if deployment.mode == "pooling":
+            longest = min(config.model_config.max_model_len, limits.max_model_len)
+            config.model_config.max_model_len = longest
         scheduler.enable_chunked_prefill = False
         config.cache_config.enable_prefix_caching = False
         scheduler.max_num_batched_tokens = max(limits.max_volume, config.model_config.max_model_len)
