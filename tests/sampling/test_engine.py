@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from tests.support.reference import (
     reference_model,
 )
 from tests.support.tiny_models import EOS
+from vllm_spyre.sampling.validation import check_against_tokenizer
 
 NGRAM = {
     "method": "ngram",
@@ -221,12 +223,11 @@ def test_a_request_that_fails_in_sampling_ends_alone(llm, tiny_llama):
         llm,
         greedy(extra_args={"fail": "add"}),
         greedy(extra_args={"fail": "apply"}, logprobs=1, prompt_logprobs=1),
-        greedy(allowed_token_ids=[EOS], min_tokens=2),
         # This one runs out of choices after a few tokens.
         greedy(allowed_token_ids=llm.get_tokenizer().encode("a"), bad_words=["aaaa"], logprobs=1),
         greedy(),
     )
-    assert [output.finish_reason for output in failed] == ["error"] * 4
+    assert [output.finish_reason for output in failed] == ["error"] * 3
     assert failed[-1].text == "aaa"
     assert_greedy(tiny_llama, PROMPT, survivor.token_ids)
 
@@ -238,3 +239,14 @@ def test_a_request_that_fails_in_sampling_ends_alone(llm, tiny_llama):
 def test_bad_parameters_are_refused_at_the_door(engines, settings, named):
     with pytest.raises(VLLMValidationError, match=named):
         complete(engines["plain"], SamplingParams(**settings))
+
+
+def test_constraints_that_clash_once_tokenized_are_refused(engines):
+    front_end = engines["plain"].llm_engine.input_processor
+    a, b = front_end.tokenizer.encode("ab")
+    clashing = {"min_tokens": 1, "bad_words": ["a", "bb"]}
+    check_against_tokenizer(greedy(allowed_token_ids=[EOS, a, b], **clashing), front_end)
+    with pytest.raises(VLLMValidationError, match="allowed_token_ids"):
+        check_against_tokenizer(greedy(allowed_token_ids=[EOS, a], **clashing), front_end)
+    with pytest.raises(VLLMValidationError, match="bad_words"):
+        check_against_tokenizer(greedy(bad_words=["a"]), SimpleNamespace(tokenizer=None))

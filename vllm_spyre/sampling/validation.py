@@ -1,12 +1,16 @@
 """Refuses, at the door, the sampling parameters that vLLM lets through and we cannot serve."""
 
+import copy
 from functools import cache
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.input_processor import InputProcessor
 
 # vLLM has limits of its own for stop strings, stop ids, bad words and logprob ids.
 MAX_N = 1024
@@ -33,6 +37,18 @@ def check_sampling_params(params: SamplingParams, vocab_size: int) -> None:
     _check_sizes(params, vocab_size)
     _check_scales(params)
     _check_a_token_remains(params)
+
+
+def check_against_tokenizer(params: SamplingParams, front_end: "InputProcessor") -> None:
+    """vLLM adds the end-of-text ids and tokenizes bad words only after the platform's check."""
+    if params.bad_words and front_end.tokenizer is None:
+        _refuse("bad_words", "needs a tokenizer, and the engine has --skip-tokenizer-init.")
+    if params.allowed_token_ids and (params.min_tokens or params.bad_words):
+        resolved = copy.deepcopy(params)
+        eos_token_id = front_end.renderer.get_eos_token_id()
+        resolved.update_from_generation_config(front_end.generation_config_fields, eos_token_id)
+        resolved.update_from_tokenizer(front_end.tokenizer)
+        _check_a_token_remains(resolved)
 
 
 def _refuse(field: str, problem: str) -> NoReturn:
@@ -83,9 +99,13 @@ def _check_scales(params: SamplingParams) -> None:
 
 
 def _check_a_token_remains(params: SamplingParams) -> None:
-    allowed = params.allowed_token_ids
-    if allowed and params.min_tokens and params.all_stop_token_ids.issuperset(allowed):
+    if not params.allowed_token_ids:
+        return
+    banned = {word[0] for word in params.bad_words_token_ids or () if len(word) == 1}
+    if params.min_tokens:
+        banned |= params.all_stop_token_ids
+    if banned.issuperset(params.allowed_token_ids):
         _refuse(
             "allowed_token_ids",
-            "holds only stop tokens, which min_tokens forbids. Allow another, or drop min_tokens.",
+            "holds only tokens that bad_words or min_tokens rules out. Allow another token.",
         )
