@@ -1,4 +1,4 @@
-"""The emulated card: a dynamo back end that keeps weights and KV to itself, and checks each call."""
+"""The emulated card: a dynamo back end that keeps weights and KV, and checks each call."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence

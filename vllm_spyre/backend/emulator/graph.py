@@ -55,7 +55,7 @@ class Graph:
         self.run = fx.GraphModule(module, graph)
 
 
-def _traced_size(size: int | torch.SymInt) -> int:
+def _traced_size(size: Any) -> int:
     """int() would tie the graph to this size."""
     return size if isinstance(size, int) else int(size.node.hint)
 

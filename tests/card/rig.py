@@ -1,0 +1,64 @@
+"""A decoder on the card's path, with its back end and its program in reach."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import transformers
+
+from tests.support.decoders import deployment_for
+from tests.support.reference import reference_logprobs
+from vllm_spyre.backend import create_backend
+from vllm_spyre.envs import Settings
+from vllm_spyre.model.loading import load_decoder
+from vllm_spyre.model.paged_decoder import PagedDecoder
+from vllm_spyre.model.static_decoder import StaticDecoder
+from vllm_spyre.model.warmup import warm_up_paged, warm_up_static
+from vllm_spyre.shapes import Limits, chunk_end
+
+PAGED = Limits(512, max_num_seqs=4, max_batch=4, max_volume=1024, num_blocks=32, chunk_size=128)
+
+
+def static_limits(*shapes):
+    length = max(shape.prompt_len + shape.new_tokens for shape in shapes)
+    rows = max(shape.batch_size for shape in shapes)
+    return Limits(length, rows, rows, rows * length, num_blocks=0, static_shapes=shapes)
+
+
+def deploy(folder, limits=PAGED, backend="emulator", **fields):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    mode = "static" if limits.static_shapes else "continuous"
+    return replace(deployment_for(config, backend, mode), limits=limits, **fields)
+
+
+class Rig:
+    def __init__(
+        self, folder, limits=PAGED, backend="emulator", settings=None, group=None, **fields
+    ):
+        deployment = deploy(folder, limits, backend, **fields)
+        config = transformers.AutoConfig.from_pretrained(folder)
+        self.folder = folder
+        self.limits = limits
+        self.backend = create_backend(deployment, settings or Settings())
+        self.model = load_decoder(Path(folder), config, deployment, group=group)
+        decoder_class = StaticDecoder if limits.static_shapes else PagedDecoder
+        self.decoder = decoder_class(self.model, self.backend)
+
+    def warm_up(self):
+        (warm_up_static if self.limits.static_shapes else warm_up_paged)(self.decoder, self.backend)
+        self.backend.seal()
+        return self
+
+    def prefill(self, tokens, blocks, start=0):
+        while start < len(tokens):
+            end = chunk_end(len(tokens), start, self.limits.chunk_size)
+            logits, start = self.decoder.prefill(tokens, start, end, blocks), end
+        return logits
+
+    def call(self, inputs):
+        return self.decoder._call(inputs)
+
+    def assert_right(self, logits, *sequences):
+        """Each row of `logits` is transformers' answer after that sequence."""
+        expected = [reference_logprobs(self.folder, tokens)[-1] for tokens in sequences]
+        torch.testing.assert_close(logits.log_softmax(-1), torch.stack(expected), atol=1e-3, rtol=0)
