@@ -36,7 +36,7 @@ def deployment_for(config, backend="eager", mode="continuous", max_model_len=256
         max_num_seqs=4,
         max_batch=4,
         max_volume=4 * max_model_len,
-        num_blocks=1 + 4 * blocks_for(max_model_len),
+        num_blocks=4 * (1 + blocks_for(max_model_len)),
         chunk_size=128 if mode == "continuous" else 0,
         min_batch=2 if card and kv_dtype == FP8 else 1,
         static_shapes=(SHAPE,) if mode == "static" else (),
