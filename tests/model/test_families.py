@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.decoders import last_logprobs, start_decoder
-from tests.support.reference import TOLERANCE, random_tokens, reference_logprobs
+from tests.support.reference import random_tokens, reference_logprobs
 from tests.support.tiny_models import FAMILIES, YARN_ROPE
 
 MODES = ["continuous", "static"]
@@ -54,19 +54,19 @@ FEATURES = {
 def assert_matches_transformers(folder, backend, mode, **fields):
     actual = last_logprobs(start_decoder(folder, backend, mode, **fields), SEQUENCES)
     expected = torch.stack([reference_logprobs(folder, tokens)[-4:] for tokens in SEQUENCES])
-    tolerance = TOLERANCE if backend == "emulator" else 1e-3
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("backend", ["eager"])
+@pytest.mark.parametrize("backend", ["eager", "cpu", "emulator"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(saved, family, backend, mode):
     assert_matches_transformers(saved(**FAMILIES[family]), backend, mode)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("backend", ["eager"])
+@pytest.mark.parametrize(
+    ("backend", "mode"), [("eager", "continuous"), ("eager", "static"), ("cpu", "continuous")]
+)
 @pytest.mark.parametrize("feature", FEATURES)
 def test_feature(saved, feature, backend, mode):
     assert_matches_transformers(saved(**FEATURES[feature]), backend, mode)

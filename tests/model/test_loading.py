@@ -14,6 +14,8 @@ from tests.support.tiny_models import FAMILIES, YARN_ROPE
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.model.loading import load_decoder
 
+pytestmark = pytest.mark.filterwarnings("ignore:`rope_scaling` is deprecated")
+
 TOKENS = random_tokens(20)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -87,6 +89,12 @@ def test_a_missing_shard_is_named(tiny_llama, tmp_path):
     (shard := save_sharded(tiny_llama, tmp_path)).unlink()
     with pytest.raises(ConfigError, match=shard.name):
         load(tmp_path)
+
+
+def test_shards_without_their_index(tiny_llama, tmp_path):
+    save_sharded(tiny_llama, tmp_path)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    assert_same(load(tmp_path), tiny_llama)
 
 
 def test_a_folder_without_weights(tiny_llama, tmp_path):

@@ -25,11 +25,14 @@ def deployment_for(config, backend="eager", mode="continuous", max_model_len=256
     card = backend in CARD_BACKENDS
     dtype = fields.setdefault("dtype", "float16" if card else "float32")
     kv_dtype = fields.setdefault("kv_dtype", FP8 if card and spec.fp8_weights else dtype)
-    fields.setdefault("head_size", spec.head_size)
+    head_size = fields.setdefault("head_size", spec.head_size)
     attention = next(
         variant.name
         for variant in VARIANTS.values()
-        if backend in variant.backends and mode in variant.modes and kv_dtype in variant.kv_dtypes
+        if backend in variant.backends
+        and mode in variant.modes
+        and kv_dtype in variant.kv_dtypes
+        and head_size in variant.head_sizes
     )
     limits = Limits(
         max_model_len=max_model_len,

@@ -82,4 +82,7 @@ def _weight_files(folder: Path, names: tuple[str, ...]) -> list[Path]:
             with reading(index):
                 shards = set(json.loads(index.read_text())["weight_map"].values())
             return [folder / shard for shard in sorted(shards)]
-    raise ConfigError(f"{folder} holds no weights: it has no {' or '.join(names)}, and no index.")
+        # A download may bring the shards without their index.
+        if numbered := sorted(folder.glob(name.replace(".", "-*-of-*."))):
+            return numbered
+    raise ConfigError(f"{folder} holds no weights: it has no {' or '.join(names)}, and no shards.")
