@@ -47,7 +47,7 @@ class Limits:
     max_drafts: int = 0  # extra decode rows for each request
     # The padded KV tokens that cost as much to read as the weights do. None if padding is free.
     call_cost: int | None = None
-    interleave: bool = True  # whether a decode step runs between two chunks
+    interleave: bool = True  # whether decode steps run while prompts are being prefilled
     static_shapes: tuple[StaticShape, ...] = ()
 
     @property
@@ -211,16 +211,37 @@ def micro_batch_boundaries(widths: Sequence[int], limits: Limits) -> list[int]:
     padding = volume - sum(widths) * BLOCK_SIZE
     if rows <= limits.rows_at(widths[-1]) and padding <= call_cost:
         return []
-    best = [(0, 0)]  # for each number of leading rows: their least cost, and their last cut
+    costs, cuts = [0], [0]  # for each number of leading rows: their least cost, and their last cut
     for stop, width in enumerate(widths, start=1):
         row_cost = width * BLOCK_SIZE
-        best.append(
-            min(
-                (best[start][0] + call_cost + max(stop - start, limits.min_batch) * row_cost, start)
-                for start in range(max(stop - limits.rows_at(width), 0), stop)
-            )
-        )
+        first = max(stop - limits.rows_at(width), 0)
+        options = [costs[start] + (stop - start) * row_cost for start in range(first, stop)]
+        for size in range(1, min(limits.min_batch, len(options) + 1)):
+            options[-size] += (limits.min_batch - size) * row_cost
+        cheapest = min(options)
+        costs.append(cheapest + call_cost)
+        cuts.append(first + options.index(cheapest))
     boundaries = []
-    while rows := best[rows][1]:
+    while rows := cuts[rows]:
         boundaries.append(rows)
     return boundaries[::-1]
+
+
+def decode_volumes(widths: Sequence[int], limits: Limits) -> list[int]:
+    """The padded KV tokens of each call that these rows take. `widths` ascend."""
+    edges = [0, *micro_batch_boundaries(widths, limits), len(widths)]
+    return [
+        max(stop - start, limits.min_batch) * widths[stop - 1] * BLOCK_SIZE
+        for start, stop in pairwise(edges)
+    ]
+
+
+def spilled_rows(widths: Sequence[int], limits: Limits) -> int:
+    """How many rows must go, whichever they are, for the rest to need a call less.
+
+    `widths` ascend. It is all of them if one call holds them.
+    """
+    rows = len(widths)
+    while rows > (held := limits.rows_at(widths[rows - 1])):
+        rows -= held
+    return rows

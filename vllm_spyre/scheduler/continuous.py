@@ -6,36 +6,61 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_spyre.scheduler.base import Plan, PlannedScheduler
-from vllm_spyre.shapes import BLOCK_SIZE, chunk_end
+from vllm_spyre.scheduler.savings import LengthRounds, SitOuts
+from vllm_spyre.shapes import BLOCK_SIZE, chunk_end, round_up
+
+# The longest run of chunks between two decode steps, and the most tokens that it may hold.
+BURST_CHUNKS = 4
+BURST_TOKENS = 2048
 
 
 class ContinuousScheduler(PlannedScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._decodes_turn = False
+        self._chunks_in_a_row = 0
+        self._must_decode = False
         self._refusal: tuple[str, int] | None = None  # who found no room, at how many free blocks
+        self._longest_burst = 1
+        self._rounds: LengthRounds | None = None
+        self._sit_outs: SitOuts | None = None
+        if call_cost := self.limits.call_cost:  # where padding is free, waiting saves nothing
+            self._longest_burst = min(BURST_CHUNKS, BURST_TOKENS // self.limits.chunk_size)
+            self._sit_outs = SitOuts(self.limits, call_cost)
+            if self.scheduler_config.policy == "fcfs" and not self.cache_aware_window:
+                self._rounds = LengthRounds(self.limits)
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         output = super().schedule(throttle_prefills)
         if not output.num_scheduled_tokens:  # a chunk found no room, which only decodes can make
-            self._decodes_turn = True
+            self._must_decode = True
             for request_id in self._plan.starts:
                 self._refusal = (request_id, self._num_free_blocks)
         return output
 
     def plan(self) -> Plan:
         decoding = [request for request in self.running if not request.is_prefill_chunk]
-        if not (decoding and self._decodes_turn) and (request := self._next_prefill()):
-            self._decodes_turn = self.limits.interleave
+        if decoding and self._decode_is_due(len(decoding)):
+            return self._plan_decode(decoding)
+        request = self._next_prefill()
+        if request:
             return self._plan_chunk(request)
-        self._decodes_turn = False
-        return self._plan_decode(decoding)
+        return self._plan_decode(decoding) if decoding else Plan()
+
+    def _decode_is_due(self, decoding: int) -> bool:
+        """A decode call costs much the same with empty rows, so each request that could fill one
+        earns a chunk first."""
+        joining = len(self.running) - decoding + min(self.free_slots, len(self.waiting))
+        burst = max(min(joining, self._longest_burst), 1)
+        return self._must_decode or (self.limits.interleave and self._chunks_in_a_row >= burst)
 
     def _next_prefill(self) -> Request | None:
         for request in self.running:
             if request.is_prefill_chunk:
                 return request
         request = next(self.ready_requests(), None) if self.free_slots else None
+        if request and self._rounds and self._rounds.is_over(request):
+            self._rounds.begin(self.waiting)
+            request = next(self.ready_requests())
         return request if request and not self._still_has_no_room(request) else None
 
     def _still_has_no_room(self, request: Request) -> bool:
@@ -51,6 +76,8 @@ class ContinuousScheduler(PlannedScheduler):
         return free
 
     def _plan_chunk(self, request: Request) -> Plan:
+        self._chunks_in_a_row += 1
+        self._must_decode = False
         is_new = request.status != RequestStatus.RUNNING
         start = self._prefix_hit(request) if is_new else request.num_computed_tokens
         # num_tokens, because a preempted request also recomputes what it generated.
@@ -64,9 +91,15 @@ class ContinuousScheduler(PlannedScheduler):
         # Under speculation, vLLM would pad a start of one token with drafts.
         leave = 2 if self.limits.max_drafts else 1
         hit = min(hit, request.get_max_cache_hit_length(max(request.num_tokens - leave, 0)))
+        if request.has_encoder_inputs:
+            # vLLM strips the images that a hit covers, but the card reruns the hit's last chunk.
+            end = chunk_end(request.num_tokens, hit, self.limits.chunk_size)
+            return max(round_up(end, BLOCK_SIZE) - self.limits.chunk_size, 0)
         return hit - hit % BLOCK_SIZE
 
     def _plan_decode(self, requests: list[Request]) -> Plan:
+        self._chunks_in_a_row = 0
+        self._must_decode = False
         for request in requests:
             if request.spec_token_ids:
                 tokens_left = min(
@@ -74,4 +107,6 @@ class ContinuousScheduler(PlannedScheduler):
                     request.max_tokens - request.num_output_tokens,
                 )
                 request.spec_token_ids = request.spec_token_ids[: tokens_left - 1]
+        if self._sit_outs:
+            requests = self._sit_outs.thin(requests)
         return Plan({request.request_id: 1 + len(request.spec_token_ids) for request in requests})

@@ -1,0 +1,46 @@
+"""A deployment's scheduler with no engine around it, built as the engine would build it."""
+
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, ManagerConfig
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from vllm_spyre.deployment import Deployment
+from vllm_spyre.scheduler.base import PlannedScheduler
+from vllm_spyre.shapes import BLOCK_SIZE
+
+
+def create_scheduler(config: VllmConfig) -> PlannedScheduler:
+    deployment = Deployment.stored_in(config.additional_config)
+    groups = []
+    if deployment.mode == "continuous":
+        # Only the count of blocks matters here, and not what they hold.
+        spec = AttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.half)
+        manager = ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
+        groups.append(KVCacheGroup({"layer": spec}, manager, BLOCK_SIZE))
+    blocks = config.cache_config.num_gpu_blocks = max(deployment.limits.num_blocks, 1)
+    scheduler: PlannedScheduler = config.scheduler_config.get_scheduler_cls()(
+        config, KVCacheConfig(blocks, [], groups), StructuredOutputManager(config), BLOCK_SIZE
+    )
+    return scheduler
+
+
+class RequestMaker:
+    def __init__(self, config: VllmConfig) -> None:
+        self._hasher = None
+        if config.cache_config.enable_prefix_caching:
+            hash_fn = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
+            init_none_hash(hash_fn)
+            self._hasher = get_request_block_hasher(BLOCK_SIZE, hash_fn)
+
+    def __call__(
+        self, request_id: str, prompt: list[int], params: SamplingParams, **fields: Any
+    ) -> Request:
+        return Request(request_id, prompt, params, None, block_hasher=self._hasher, **fields)
