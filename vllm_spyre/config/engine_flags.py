@@ -123,6 +123,6 @@ def _given_flags(args: EngineArgs) -> dict[str, Any]:
     for flag in fields(args):
         default = flag.default if flag.default_factory is MISSING else flag.default_factory()
         value = getattr(args, flag.name)
-        if value is not None and value != default:
+        if value not in (None, "", default):  # the parser and the class differ on "unset"
             given[flag.name] = value
     return given
