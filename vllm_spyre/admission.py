@@ -1,5 +1,7 @@
 """Refuses, at the door, each request that the deployment cannot serve."""
 
+from numbers import Integral
+
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.inputs import EngineInput
@@ -7,6 +9,7 @@ from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 
 from vllm_spyre.deployment import Deployment
+from vllm_spyre.pooling_validation import check_pooling_params
 from vllm_spyre.sampling.validation import check_sampling_params
 from vllm_spyre.shapes import pick_shape, static_new_tokens
 
@@ -18,10 +21,27 @@ def check_request(
     context = config.model_config.max_model_len
     if prompt["type"] not in ("token", "multimodal"):
         raise VLLMValidationError("Send the prompt as text or token ids.", parameter="prompt")
-    if isinstance(params, SamplingParams):
+    tokens = prompt["prompt_token_ids"]
+    if not all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, tokens))):
+        raise VLLMValidationError("Token ids must be whole numbers.", parameter="prompt")
+    if isinstance(params, PoolingParams):
+        _check_length(deployment, len(tokens))
+        check_pooling_params(params, len(tokens), config.model_config.hf_config)
+    else:
         check_sampling_params(params, deployment.model.vocab_size)
         if deployment.mode == "static":
-            _check_fits_a_shape(deployment, context, len(prompt["prompt_token_ids"]), params)
+            _check_fits_a_shape(deployment, context, len(tokens), params)
+
+
+def _check_length(deployment: Deployment, length: int) -> None:
+    limits = deployment.limits
+    if length > limits.max_model_len:
+        raise VLLMValidationError(
+            f"An input of {length} tokens is over the {limits.max_model_len} that the model and "
+            f"its shapes take: {', '.join(map(str, limits.static_shapes))}. Shorten it, or set "
+            "truncate_prompt_tokens.",
+            parameter="input",
+        )
 
 
 def _check_fits_a_shape(

@@ -84,6 +84,8 @@ def _paged_workspace(deployment: Deployment) -> int:
 def _static_workspace(deployment: Deployment, shape: StaticShape) -> int:
     tokens = shape.batch_size * shape.prompt_len
     heads = deployment.model.heads // deployment.tensor_parallel
+    if not shape.new_tokens and not deployment.follows_card:
+        return 8 * 3 * tokens + _activations(deployment, tokens)  # packed: no mask, and no scores
     mask = 2 * tokens * shape.prompt_len * FLOAT
     if shape.new_tokens:
         attention = 2 * shape.volume * heads * deployment.head_size * FLOAT  # repeated KV heads

@@ -70,3 +70,50 @@ profiles:
     match:
       {architecture: Mistral3ForConditionalGeneration, layers: 40, hidden_size: 5120, intermediate_size: 16384}
     continuous: *ministral_continuous
+
+  - name: granite-embedding-125m-english
+    match: {architecture: RobertaModel, layers: 12, hidden_size: 768, vocab_size: 50265}
+    static: &pooling_512
+      - {cards: 1, prompt_len: 512, batch_size: 64}
+
+  - name: granite-embedding-30m-english
+    match: {architecture: RobertaModel, layers: 6, hidden_size: 384, vocab_size: 50265}
+    static: *pooling_512
+
+  - name: granite-embedding-278m-multilingual
+    match: {architecture: XLMRobertaModel, layers: 12, hidden_size: 768, vocab_size: 250002}
+    static: *pooling_512
+
+  - name: granite-embedding-107m-multilingual
+    match: {architecture: XLMRobertaModel, layers: 6, hidden_size: 384, vocab_size: 250002}
+    static: *pooling_512
+
+  # Only the stored dtype tells this one from the next.
+  - name: multilingual-e5-large-instruct
+    match: &e5_large_instruct
+      architecture: XLMRobertaModel
+      layers: 24
+      hidden_size: 1024
+      parameters: 558840832  # of the backbone, with 514 positions
+      checkpoint_dtype: float16
+    static:
+      - {cards: 1, prompt_len: 512, batch_size: 4}
+
+  - name: multilingual-e5-large
+    match: {<<: *e5_large_instruct, checkpoint_dtype: float32}
+    static: *pooling_512
+
+  - name: bge-reranker-large
+    match: &bge_reranker
+      {architecture: XLMRobertaForSequenceClassification, layers: 24, parameters: 558840832}
+    static: *pooling_512
+
+  - name: bge-reranker-v2-m3
+    match: {<<: *bge_reranker, parameters: 566705152}  # 8194 positions
+    static:
+      - {cards: 1, prompt_len: 8192, batch_size: 1}
+
+  - name: all-roberta-large-v1
+    match: {architecture: RobertaForMaskedLM, layers: 24, hidden_size: 1024, vocab_size: 50265}
+    static:
+      - {cards: 1, prompt_len: 128, batch_size: 8}

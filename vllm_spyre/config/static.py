@@ -71,9 +71,7 @@ def with_shapes(
     """Derive the limits from the shapes, and check them against the flags and the memory."""
     _refuse_paged_flags(base, shapes, flags)
     if base.follows_card:
-        listed = [
-            e.shape for e in (profile.static if profile else ()) if e.cards == base.tensor_parallel
-        ]
+        listed = listed_shapes(base, profile)
         if unlisted := [str(s) for s in shapes if not any(_holds(known, s) for known in listed)]:
             cards = f"{base.tensor_parallel} card(s)"
             report_unlisted(f"this model on {cards} with shape {', '.join(unlisted)}", settings)
@@ -83,6 +81,10 @@ def with_shapes(
     if flags.max_num_seqs:
         sources["max_num_seqs"] = "--max-num-seqs"
     return replace(deployment, sources={**base.sources, "static_shapes": source, **sources})
+
+
+def listed_shapes(base: Deployment, profile: Profile | None) -> list[StaticShape]:
+    return [e.shape for e in (profile.static if profile else ()) if e.cards == base.tensor_parallel]
 
 
 def _holds(large: StaticShape, small: StaticShape) -> bool:

@@ -1,0 +1,110 @@
+"""Pooling: requests to hidden states to vLLM's poolers."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.pooler import DispatchPooler
+from vllm.model_executor.layers.pooler.seqwise import pooler_for_classify
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
+
+from vllm_spyre.backend.base import Backend
+from vllm_spyre.errors import ConfigError
+from vllm_spyre.log import get_logger
+from vllm_spyre.model.batch_encoder import BatchEncoder, EncoderInput
+from vllm_spyre.model.encoder import Encoder
+from vllm_spyre.model.warmup import random_prompt, warm_up_programs
+from vllm_spyre.pooling_validation import second_text
+from vllm_spyre.runner.base import ModelRunner
+from vllm_spyre.shapes import StaticShape, pick_shape
+
+logger = get_logger(__name__)
+
+
+class PoolingRunner(ModelRunner):
+    def __init__(self, config: VllmConfig, encoder: Encoder, backend: Backend) -> None:
+        self._backend = backend
+        self._limits = backend.deployment.limits
+        self._pooler = _create_pooler(config, encoder)
+        self._encoder = BatchEncoder(encoder.backbone, backend)
+        self.tasks = tuple(sorted(self._pooler.get_supported_tasks()))
+
+    def warm_up(self) -> None:
+        if not self._backend.compiles:
+            warm_up_programs(self._backend, "the encoder", self.probe)
+            return
+        shapes = self._limits.static_shapes
+        for number, shape in enumerate(shapes, start=1):
+            tokens = random_prompt(self._backend, min(shape.prompt_len, self._limits.max_model_len))
+            run = partial(self._encoder.encode, shape, [EncoderInput(tokens)] * shape.batch_size)
+            warm_up_programs(self._backend, f"shape {number} of {len(shapes)} {shape}", run)
+
+    def probe(self) -> None:
+        self._encoder.encode(self._shape_for([1]), [EncoderInput(random_prompt(self._backend, 1))])
+
+    def execute_model(self, output: SchedulerOutput) -> ModelRunnerOutput:
+        if not (requests := output.scheduled_new_reqs):
+            return EMPTY_MODEL_RUNNER_OUTPUT
+        ids = [request.req_id for request in requests]
+        return ModelRunnerOutput(req_ids=ids, pooler_output=self._results(requests))
+
+    def _results(self, requests: list[NewRequestData]) -> list[torch.Tensor | None]:
+        """None for each request that failed, which the scheduler then ends."""
+        try:
+            return list(map(_if_finite, requests, self._pool(requests)))
+        except Exception:
+            logger.exception("Pooling failed for %s.", ", ".join(r.req_id for r in requests))
+        if len(requests) > 1:
+            return [result for request in requests for result in self._results([request])]
+        self.probe()  # if this fails too, the device is at fault, and the engine must end
+        return [None]
+
+    @torch.no_grad()
+    def _pool(self, requests: list[NewRequestData]) -> list[torch.Tensor]:
+        params = [request.pooling_params for request in requests]
+        batch = [EncoderInput(r.prompt_token_ids, second_text(r.pooling_params)) for r in requests]
+        lengths = [len(item.tokens) for item in batch]
+        hidden = self._encoder.encode(self._shape_for(lengths), batch)
+        metadata = PoolingMetadata(
+            prompt_lens=torch.tensor(lengths),
+            prompt_token_ids=None,
+            prompt_token_ids_cpu=None,
+            pooling_params=params,
+            pooling_states=[PoolingStates() for _ in requests],
+        )
+        metadata.build_pooling_cursor(np.array(lengths), metadata.prompt_lens, hidden.device)
+        return list(self._pooler(hidden, metadata))
+
+    def _shape_for(self, lengths: list[int]) -> StaticShape:
+        shape = pick_shape(self._limits.static_shapes, max(lengths), 0, len(lengths))
+        assert shape, "the scheduler admits only batches that fit a shape"
+        return shape
+
+
+def _if_finite(request: NewRequestData, result: torch.Tensor) -> torch.Tensor | None:
+    if result.isfinite().all():
+        return result
+    logger.error("The model's output for %s holds NaN or infinity.", request.req_id)
+    return None
+
+
+def _create_pooler(config: VllmConfig, encoder: Encoder) -> DispatchPooler:
+    model, pooling = config.model_config, config.model_config.pooler_config
+    if pooling.tok_pooling_type == "STEP":
+        raise ConfigError(
+            "STEP pooling is for reward models, which are not supported. Remove it from "
+            "--pooler-config."
+        )
+    if model.convert_type == "classify" and encoder.classifier is None:
+        raise ConfigError(
+            f"--convert classify needs a classifier, and {model.architecture} has none. Serve a "
+            "...ForSequenceClassification checkpoint."
+        )
+    with set_current_vllm_config(config):
+        if encoder.classifier is None or model.convert_type == "embed":
+            return DispatchPooler.for_embedding(pooling)
+        classifier = encoder.classifier.to(model.head_dtype)
+        return DispatchPooler({"classify": pooler_for_classify(pooling, classifier=classifier)})
