@@ -67,9 +67,15 @@ class SpyrePlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_spyre.config.vllm_config import configure
+        from vllm_spyre.deployment import Deployment
+        from vllm_spyre.metrics.exporter import choose_folder
 
-        if vllm_config.model_config is not None:  # vLLM also builds empty configs, for defaults
-            configure(vllm_config)
+        if vllm_config.model_config is None:  # vLLM also builds empty configs, for defaults
+            return
+        is_first = not Deployment.is_stored_in(vllm_config.additional_config)
+        configure(vllm_config)
+        if is_first:
+            choose_folder()
 
     @classmethod
     def validate_request(

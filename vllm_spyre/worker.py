@@ -1,9 +1,14 @@
 """The calls that vLLM's executor makes on each rank, in the order that start-up makes them."""
 
+import multiprocessing
+import threading
 import time
+from collections import deque
+from pathlib import Path
 from typing import Any
 
 import torch
+import vllm.envs
 from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
 from vllm.tasks import SupportedTask
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -19,9 +24,13 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_spyre import ranks
 from vllm_spyre.backend import create_backend
+from vllm_spyre.backend.meter import KEPT_CALLS, Call
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.envs import read_settings
 from vllm_spyre.log import get_logger
+from vllm_spyre.metrics.exporter import metrics_folder
+from vllm_spyre.metrics.files import SeriesFiles
+from vllm_spyre.metrics.steps import StepMetrics, publish_start_up
 from vllm_spyre.runner.base import ModelRunner
 from vllm_spyre.runner.create import create_runner
 from vllm_spyre.shapes import BLOCK_SIZE
@@ -37,6 +46,8 @@ class SpyreWorker(WorkerBase):
         self.deployment = Deployment.stored_in(self.vllm_config.additional_config)
         self.settings = read_settings()
         self._profiler: WorkerProfiler | None = None
+        self._metrics: StepMetrics | None = None  # all ranks make the same calls, so one counts
+        self._served_calls: deque[Call] = deque(maxlen=KEPT_CALLS)
 
     def init_device(self) -> None:
         ranks.set_up_process(self.parallel_config, self.deployment, self.settings)
@@ -81,7 +92,23 @@ class SpyreWorker(WorkerBase):
         started = time.perf_counter()
         self.runner.warm_up()
         self.backend.seal()
-        return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
+        seconds = time.perf_counter() - started
+        # Only now, since a compile may take any time, and never in a process of the user's.
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and multiprocessing.parent_process():
+            self.backend.meter.watchdog.start(vllm.envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)
+        if self.rank == 0 and (folder := metrics_folder()):
+            self._start_metrics(Path(folder), seconds)
+        return CompilationTimes(language_model=seconds, encoder=0.0)
+
+    def _start_metrics(self, folder: Path, warm_up_seconds: float) -> None:
+        files = SeriesFiles(
+            folder,
+            model_name=self.model_config.served_model_name,
+            engine=str(self.parallel_config.data_parallel_index),
+        )
+        publish_start_up(files, self.deployment, warm_up_seconds)
+        self._metrics = StepMetrics(files, self.deployment)
 
     def get_supported_tasks(self) -> tuple[SupportedTask, ...]:
         return self.runner.tasks
@@ -89,10 +116,25 @@ class SpyreWorker(WorkerBase):
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         if self._profiler:
             self._profiler.step()
-        return self.runner.execute_model(scheduler_output)
+        self.backend.meter.take()  # warm-up and health probes are not traffic
+        output = self.runner.execute_model(scheduler_output)
+        calls = self.backend.meter.take()
+        self._served_calls += calls
+        if self._metrics:
+            self._metrics.record(scheduler_output, calls)
+        return output
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
-        return self.runner.sample_tokens(grammar_output)
+        output = self.runner.sample_tokens(grammar_output)
+        if self._metrics:
+            self._metrics.note_sampled(output.req_ids)
+        return output
+
+    def take_served_calls(self) -> list[Call]:
+        """For `collective_rpc`: the latest calls on behalf of requests."""
+        calls = list(self._served_calls)
+        self._served_calls.clear()
+        return calls
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         return self.runner.take_drafts()

@@ -1,20 +1,43 @@
-"""Counts the calls that are made to the device."""
+"""Times the calls that are made to the device."""
 
 import time
-from collections import Counter, defaultdict
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
+
+from vllm_spyre.backend.watchdog import Watchdog
+
+KEPT_CALLS = 2**14  # the newest, where nobody comes to take them
+
+
+class Call(NamedTuple):
+    """`rows` x `width` tokens over `context` keys, padding included."""
+
+    phase: str  # prefill, decode or encode
+    rows: int
+    width: int
+    context: int
+    seconds: float
 
 
 class CallMeter:
     def __init__(self) -> None:
-        self.calls: Counter[str] = Counter()
-        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.watchdog = Watchdog()
+        self._calls: deque[Call] = deque(maxlen=KEPT_CALLS)
 
     @contextmanager
     def call(self, phase: str, rows: int, width: int, context: int) -> Iterator[None]:
-        """Around a call of `rows` x `width` tokens over `context` keys, padding included."""
+        self.watchdog.arm(phase, rows, width, context)
         started = time.perf_counter()
-        yield
-        self.calls[phase] += 1
-        self.seconds[phase] += time.perf_counter() - started
+        try:
+            yield
+        finally:
+            self.watchdog.disarm()
+        self._calls.append(Call(phase, rows, width, context, time.perf_counter() - started))
+
+    def take(self) -> list[Call]:
+        """The calls that have returned since the last `take`."""
+        calls = list(self._calls)
+        self._calls.clear()
+        return calls

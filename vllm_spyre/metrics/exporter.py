@@ -1,0 +1,61 @@
+"""The server's side: where the files are, and the plugin that serves them."""
+
+import atexit
+import os
+import shutil
+import uuid
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import vllm.envs
+from prometheus_client import REGISTRY, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
+from vllm.config import VllmConfig
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+# Workers inherit it. In the config, it would make each replica's system_fingerprint differ.
+_FOLDER = "_VLLM_SPYRE_METRICS_FOLDER"
+
+
+def choose_folder() -> None:
+    """Name a folder, beside vLLM's own sockets. A worker makes it, and this process removes it."""
+    folder = Path(vllm.envs.VLLM_RPC_BASE_PATH, f"vllm-spyre-metrics-{uuid.uuid4().hex}")
+    os.environ[_FOLDER] = str(folder)
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+
+
+def metrics_folder() -> str | None:
+    """With several API servers, vLLM has a folder of such files already, and serves all of it."""
+    return os.environ.get("PROMETHEUS_MULTIPROC_DIR") or os.environ.get(_FOLDER)
+
+
+class _FolderCollector(Collector):
+    files: MultiProcessCollector | None = None
+
+    def collect(self) -> Iterable[Metric]:
+        return self.files.collect() if self.files else ()
+
+
+@cache
+def _collector() -> _FolderCollector:
+    """One for the process. As with vLLM's own metrics, the newest engine takes it over."""
+    collector = _FolderCollector()
+    REGISTRY.register(collector)
+    return collector
+
+
+class SpyreStatLogger(StatLoggerBase):
+    """The `vllm.stat_logger_plugins` entry point."""
+
+    def __init__(self, vllm_config: VllmConfig, engine_index: int = 0) -> None:
+        self._folder = os.environ.get(_FOLDER)  # unset under another platform
+
+    def log_engine_initialized(self) -> None:
+        if self._folder and os.path.isdir(self._folder):
+            _collector().files = MultiProcessCollector(None, self._folder)
+
+    def record(self, *args: Any, **kwargs: Any) -> None:
+        """The workers record for themselves."""

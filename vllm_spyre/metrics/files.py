@@ -1,0 +1,62 @@
+"""Series that one process writes and another reads."""
+
+import os
+from bisect import bisect_left
+from collections.abc import Sequence
+from math import inf
+from pathlib import Path
+
+from prometheus_client.mmap_dict import MmapedDict, mmap_key
+from prometheus_client.utils import floatToGoString
+
+PREFIX = "vllm:spyre_"
+
+
+class Total:
+    def __init__(self, file: MmapedDict, key: str) -> None:
+        self._file, self._key = file, key
+        self._value = file.read_value(key)[0]  # which also makes the series appear, at zero
+
+    def add(self, amount: float) -> None:
+        self._value += amount
+        self._file.write_value(self._key, self._value, 0)
+
+
+class Histogram:
+    def __init__(self, bounds: Sequence[float], buckets: list[Total], total: Total) -> None:
+        self._bounds, self._buckets, self._total = bounds, buckets, total
+
+    def observe(self, value: float) -> None:
+        self._buckets[bisect_left(self._bounds, value)].add(1)
+        self._total.add(value)
+
+
+class SeriesFiles:
+    """prometheus_client's own classes write files only if a variable was set before its import."""
+
+    def __init__(self, folder: Path, **labels: str) -> None:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        self._labels = labels
+        self._counters, self._histograms, self._gauges = (
+            MmapedDict(str(folder / f"{kind}_{os.getpid()}.db"))
+            for kind in ("counter", "histogram", "gauge_max")
+        )
+
+    def counter(self, name: str, about: str, **labels: str) -> Total:
+        return Total(self._counters, self._key(name, "_total", about, **labels))
+
+    def histogram(self, name: str, about: str, bounds: Sequence[float], **labels: str) -> Histogram:
+        buckets = [
+            self._key(name, "_bucket", about, **labels, le=floatToGoString(bound))
+            for bound in (*bounds, inf)
+        ]
+        total = Total(self._histograms, self._key(name, "_sum", about, **labels))
+        return Histogram(bounds, [Total(self._histograms, key) for key in buckets], total)
+
+    def constant(self, name: str, about: str, value: float, **labels: str) -> None:
+        self._gauges.write_value(self._key(name, "", about, **labels), value, 0)
+
+    def _key(self, name: str, suffix: str, about: str, **labels: str) -> str:
+        labels = {**self._labels, **labels}
+        family = PREFIX + name
+        return mmap_key(family, family + suffix, list(labels), list(labels.values()), about)

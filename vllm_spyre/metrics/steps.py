@@ -1,0 +1,103 @@
+"""The worker's side: sets what each step asked for against the calls that it took."""
+
+from vllm.v1.core.sched.output import SchedulerOutput
+
+from vllm_spyre.backend.meter import Call
+from vllm_spyre.deployment import Deployment
+from vllm_spyre.metrics.files import SeriesFiles
+from vllm_spyre.runner.requests import departed
+
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10, 60)
+SHARES = tuple(eighths / 8 for eighths in range(1, 9))
+LIMITS = ("max_model_len", "max_num_seqs", "max_batch", "max_volume", "num_blocks", "chunk_size")
+
+
+def publish_start_up(files: SeriesFiles, deployment: Deployment, warm_up_seconds: float) -> None:
+    files.constant("warmup_seconds", "Time spent compiling and loading programs.", warm_up_seconds)
+    for name in LIMITS:
+        value = getattr(deployment.limits, name)
+        files.constant("limit", "A limit that start-up resolved.", value, limit=name)
+    files.constant(
+        "deployment_info",
+        "What start-up chose.",
+        1,
+        backend=deployment.backend,
+        mode=deployment.mode,
+        attention=deployment.attention,
+        profile=deployment.profile or "",
+    )
+
+
+class _Phase:
+    def __init__(self, files: SeriesFiles, phase: str) -> None:
+        self.steps = files.counter("steps", "Engine steps that called the device.", phase=phase)
+        self.call_seconds = files.histogram(
+            "device_call_seconds", "The duration of device calls.", SECONDS, phase=phase
+        )
+        self.real_tokens = files.counter(
+            "real_tokens", "Tokens that requests needed computed.", phase=phase
+        )
+        self.padded_tokens = files.counter(
+            "padded_tokens", "Tokens sent to the device, padding included.", phase=phase
+        )
+        self.occupancy = files.histogram(
+            "batch_occupancy", "The share of a step's rows that did real work.", SHARES, phase=phase
+        )
+
+
+class StepMetrics:
+    def __init__(self, files: SeriesFiles, deployment: Deployment) -> None:
+        self._limits = deployment.limits
+        self._paged = deployment.mode == "continuous"
+        phases = ("encode",) if deployment.mode == "pooling" else ("prefill", "decode")
+        self._phases = {phase: _Phase(files, phase) for phase in phases}
+        self._real_kv = files.counter("real_kv_tokens", "Cached tokens that decode rows needed.")
+        self._padded_kv = files.counter(
+            "padded_kv_tokens", "Rows x padded context, summed over decode calls."
+        )
+        self._over_volume = files.counter(
+            "rows_over_volume", "Decode rows that the volume limit kept out of a single call."
+        )
+        self._sat_out = files.counter(
+            "rows_sat_out", "Requests that were decoding, and were not part of a decode step."
+        )
+        self._decoding: set[str] = set()
+
+    def note_sampled(self, request_ids: list[str]) -> None:
+        self._decoding.update(request_ids)
+
+    def record(self, step: SchedulerOutput, calls: list[Call]) -> None:
+        self._decoding -= departed(step)
+        if not calls:
+            return
+        for call in calls:
+            series = self._phases[call.phase]
+            series.call_seconds.observe(call.seconds)
+            series.padded_tokens.add(call.rows * call.width)
+
+        phase = calls[-1].phase  # any earlier calls of another phase scored a prompt
+        series = self._phases[phase]
+        series.steps.add(1)
+        series.real_tokens.add(step.total_num_scheduled_tokens)
+        if phase == "decode":
+            self._record_decode(step, calls)
+        if not self._paged:
+            batches = calls if phase == "encode" else calls[-1:]
+            series.occupancy.observe(len(step.num_scheduled_tokens) / sum(c.rows for c in batches))
+        elif phase == "decode":  # a prefill chunk is always one row
+            seats = len(calls) * self._limits.max_batch
+            series.occupancy.observe(step.total_num_scheduled_tokens / seats)
+
+    def _record_decode(self, step: SchedulerOutput, calls: list[Call]) -> None:
+        requests, rows_of = step.scheduled_cached_reqs, step.num_scheduled_tokens
+        real_kv = 0
+        for request_id, cached in zip(requests.req_ids, requests.num_computed_tokens, strict=True):
+            rows = rows_of[request_id]  # each draft's row reads one token more than the last
+            real_kv += rows * cached + rows * (rows + 1) // 2
+        self._real_kv.add(real_kv)
+        self._padded_kv.add(sum(call.rows * call.context for call in calls))
+        self._sat_out.add(len(self._decoding - rows_of.keys()))
+
+        wanted = min(step.total_num_scheduled_tokens, self._limits.max_batch)
+        allowed = self._limits.max_volume // max(call.context for call in calls)
+        self._over_volume.add(max(wanted - allowed, 0))
