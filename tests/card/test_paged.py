@@ -76,6 +76,13 @@ def test_a_chunk_may_be_run_again_block_by_block(paged):
     paged.assert_right(paged.decoder.decode(tokens[-1:], [150], [blocks]), tokens)
 
 
+def test_a_health_probe_disturbs_nothing(paged):
+    tokens = random_tokens(10)
+    paged.prefill(tokens[:-1], [1])
+    paged.decoder.probe()
+    paged.assert_right(paged.decoder.decode(tokens[-1:], [9], [[1]]), tokens)
+
+
 def draft_step(rig, tokens, first, blocks):
     positions = list(range(first, len(tokens)))
     logits = rig.decoder.decode(tokens[first:], positions, [blocks] * len(positions))

@@ -33,6 +33,8 @@ class Ledger:
         tokens = call.tokens.reshape(-1, BLOCK)
         blocks = call.table[0, -len(real) :]
         stored = call.slots[0, ::BLOCK] != PAD_BLOCK
+        if not stored.any():
+            return  # a health probe, which belongs to no sequence
         matches = (self._positions[blocks] == positions) & (self._tokens[blocks] == tokens)
         known = (matches | ~real).all(axis=1)
         require(
