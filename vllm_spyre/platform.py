@@ -68,14 +68,20 @@ class SpyrePlatform(Platform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_spyre.config.vllm_config import configure
         from vllm_spyre.deployment import Deployment
+        from vllm_spyre.manifest import check_cache, manifest_of
         from vllm_spyre.metrics.exporter import choose_folder
 
         if vllm_config.model_config is None:  # vLLM also builds empty configs, for defaults
             return
         is_first = not Deployment.is_stored_in(vllm_config.additional_config)
         configure(vllm_config)
-        if is_first:
-            choose_folder()
+        if not is_first:
+            return
+        choose_folder()
+        deployment = Deployment.stored_in(vllm_config.additional_config)
+        if deployment.backend == "sendnn":
+            model = vllm_config.model_config.hf_text_config.to_dict()
+            check_cache(manifest_of(deployment, model, os.environ), os.environ)
 
     @classmethod
     def validate_request(

@@ -6,14 +6,31 @@ from vllm_spyre.memory import gib, memory_budget
 
 def summarise(deployment: Deployment) -> str:
     """Each limit, and where it came from."""
-    limits = deployment.limits
-    values = {**vars(limits), "backend": deployment.backend}
-    values["static_shapes"] = ", ".join(map(str, limits.static_shapes))
-    lines = [
-        f"{name}: {values[name]} ({source})" for name, source in deployment.sources.items()
-    ] + [
+    lines = [f"{name}: {value} ({source})" for name, value, source in choices(deployment)] + [
         f"attention: {deployment.attention}",
         f"dtype: {deployment.dtype} weights, {deployment.kv_dtype} KV cache",
         f"memory for each rank: {memory_budget(deployment)} of {gib(deployment.memory)}",
     ]
     return "\n  ".join([f"Spyre limits for {deployment.mode} batching:", *lines])
+
+
+def choices(deployment: Deployment) -> list[tuple[str, int | str, str]]:
+    """The name, value and source of all that start-up chose."""
+    values = {**vars(deployment.limits), "backend": deployment.backend}
+    values["static_shapes"] = ", ".join(map(str, deployment.limits.static_shapes))
+    return [(name, values[name], source) for name, source in deployment.sources.items()]
+
+
+def programs(deployment: Deployment) -> list[str]:
+    """What warm-up has the card's compiler build."""
+    limits = deployment.limits
+    if not deployment.follows_card:
+        return []
+    if deployment.mode != "continuous":
+        phases = "encode" if deployment.mode == "pooling" else "prefill and decode"
+        return [f"{phases} {shape}" for shape in limits.static_shapes]
+    return [
+        f"prefill (1 row of {limits.chunk_size} tokens, context up to {limits.max_tkv})",
+        f"decode ({limits.min_batch} to {limits.max_batch} rows, rows x context up to "
+        f"{limits.max_volume})",
+    ]

@@ -1,0 +1,135 @@
+"""`vllm-spyre check`: will this start, and with what? With --run: does it answer rightly?"""
+
+import argparse
+import json
+import os
+import sys
+from dataclasses import asdict
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from vllm.config import VllmConfig
+
+from vllm_spyre.backend import create_backend
+from vllm_spyre.backend.compiler_variables import compiler_variables
+from vllm_spyre.cli.check_run import accept
+from vllm_spyre.cli.engine_args import add_engine_arguments, engine_config
+from vllm_spyre.cli.engines import variables
+from vllm_spyre.config.summary import choices, programs, summarise
+from vllm_spyre.deployment import Deployment
+from vllm_spyre.envs import read_settings
+from vllm_spyre.errors import ConfigError
+from vllm_spyre.memory import memory_budget
+from vllm_spyre.model.checkpoint import Checkpoint
+from vllm_spyre.versions import installed_versions
+
+JSON_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--json", action="store_true", help="Print the findings as JSON.")
+    add = parser.add_argument_group("the acceptance test").add_argument
+    add("--run", action="store_true", help="Start the engine, and compare it with `eager`.")
+    add("--tolerance", type=float, metavar="X", help="The largest error that passes.")
+    add("--save-costs", type=Path, metavar="FILE", help="Write the timings for `plan --costs`.")
+    add_engine_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_own_flags(args)
+    config = engine_config(args)
+    deployment = Deployment.stored_in(config.additional_config)
+    if args.save_costs and deployment.mode == "pooling":
+        raise ConfigError("--save-costs is for `plan`, which models decoders only. Remove it.")
+    _rehearse_start(config, deployment)
+    findings = _findings(deployment)
+    if not args.json:
+        print(_as_text(findings, deployment), flush=True)
+
+    verdict = accept(args, deployment) if args.run else None
+    if args.json:
+        print(json.dumps({**findings, "run": verdict and verdict.as_json()}, indent=2))
+    else:
+        print(verdict.as_text() if verdict else "\nOK: nothing found that would stop a start.")
+    if args.save_costs and verdict:
+        if verdict.costs and verdict.passed:
+            verdict.costs.save(args.save_costs)
+        else:
+            print(f"{args.save_costs} was not written: no timings to trust.", file=sys.stderr)
+    return int(verdict is not None and not verdict.passed)
+
+
+def _check_own_flags(args: argparse.Namespace) -> None:
+    if not args.run and (args.tolerance is not None or args.save_costs):
+        raise ConfigError("--tolerance and --save-costs need --run.")
+    if args.tolerance is not None and not (isfinite(args.tolerance) and args.tolerance > 0):
+        raise ConfigError(f"--tolerance is {args.tolerance}, but must be a number above 0.")
+    if (path := args.save_costs) and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+        raise ConfigError(f"--save-costs {path} must name a file in a folder that can be written.")
+
+
+def _rehearse_start(config: VllmConfig, deployment: Deployment) -> None:
+    """Take the steps of a worker's start that need neither weights nor a card."""
+    cards, needed = _cards(), deployment.tensor_parallel * deployment.engines_on_host
+    if deployment.backend == "sendnn" and 0 < len(cards) < needed:
+        raise ConfigError(
+            f"This needs {needed} cards, but the environment names {len(cards)}. Ask for more, or "
+            "lower --tensor-parallel-size or --data-parallel-size."
+        )
+    if deployment.follows_card:
+        with variables({}):  # a back end exports the compiler's
+            create_backend(deployment, read_settings())
+    folder = Path(config.model_config.model_weights or config.model_config.model)
+    if folder.is_dir() and config.load_config.load_format != "dummy":
+        Checkpoint(folder)  # reads only the headers, which show a file that is cut short
+
+
+def _cards() -> list[str]:
+    """As IBM's image and device plugin name them. No call to the card's runtime lists them."""
+    listed = os.environ.get("SPYRE_DEVICES", "").replace(",", " ").split()
+    addresses = [value for name, value in os.environ.items() if name.startswith("AIU_WORLD_RANK_")]
+    count = os.environ.get("AIU_WORLD_SIZE", "")
+    numbered = [str(card) for card in range(int(count))] if count.isdecimal() else []
+    return listed or sorted(addresses) or numbered
+
+
+def _findings(deployment: Deployment) -> dict[str, Any]:
+    budget = memory_budget(deployment)
+    for_compiler = compiler_variables(deployment, read_settings(), os.environ)
+    return {
+        "version": JSON_VERSION,
+        "packages": installed_versions(),
+        "backend": deployment.backend,
+        "cards": _cards(),
+        "architecture": deployment.model.architecture,
+        "profile": deployment.profile,
+        "mode": deployment.mode,
+        "tensor_parallel": deployment.tensor_parallel,
+        "choices": {name: {"value": v, "source": s} for name, v, s in choices(deployment)},
+        "attention": deployment.attention,
+        "dtype": deployment.dtype,
+        "kv_dtype": deployment.kv_dtype,
+        "programs": programs(deployment),
+        "compiler_variables": for_compiler if deployment.follows_card else {},
+        "memory": {**asdict(budget), "total": budget.total, "available": deployment.memory},
+    }
+
+
+def _as_text(findings: dict[str, Any], deployment: Deployment) -> str:
+    packages = [f"{name} {version or '-'}" for name, version in findings["packages"].items()]
+    lists = {
+        "Programs to compile": findings["programs"],
+        "Compiler variables": [f"{k}={v}" for k, v in findings["compiler_variables"].items()],
+    }
+    return "\n".join(
+        [
+            f"Packages: {', '.join(packages)}",
+            f"Cards: {', '.join(findings['cards']) or 'none named by the environment'}",
+            f"Model: {findings['architecture']} on {deployment.tensor_parallel} rank(s)",
+            f"Profile: {deployment.profile or 'none'}",
+            summarise(deployment),
+            *("\n  ".join([f"{title}:", *lines]) for title, lines in lists.items() if lines),
+        ]
+    )
