@@ -10,6 +10,7 @@ from vllm_spyre.config.choices import Flags, Machine
 from vllm_spyre.config.engine_flags import GIVEN_KEY
 from vllm_spyre.config.resolve import resolve
 from vllm_spyre.config.summary import summarise
+from vllm_spyre.config.vision import configure_images, within_exact_context
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
@@ -31,6 +32,8 @@ def configure(config: VllmConfig) -> None:
         flags = _read_flags(config)
         model = describe_model(config.model_config.hf_config, flags.pooling)
         _refuse_unserved(config)
+        if model.takes_images:
+            flags = within_exact_context(flags, config.model_config.hf_config)
         deployment = resolve(model, flags, Machine.here(os.environ))
         logger.info("%s", summarise(deployment))
         config.additional_config = dict(config.additional_config)
@@ -118,6 +121,8 @@ def _write(config: VllmConfig, deployment: Deployment) -> None:
             "Lower it, or raise --max-num-seqs."
         )
 
+    if deployment.model.takes_images:
+        configure_images(config, deployment)
     if deployment.mode == "continuous":
         config.model_config.max_model_len = limits.max_model_len
         if config.cache_config.num_gpu_blocks_override is not None:

@@ -8,16 +8,16 @@ from vllm_spyre.model.draft_check import check_drafts_are_exact
 from vllm_spyre.model.paged_decoder import PagedDecoder
 from vllm_spyre.model.warmup import warm_up_paged
 from vllm_spyre.runner.generation import GenerationRunner
-from vllm_spyre.runner.requests import Row
+from vllm_spyre.runner.requests import RequestState, Row
 from vllm_spyre.sampling.prompt_logprobs import PromptScorer
 from vllm_spyre.shapes import BLOCK_SIZE
 
 
 class ContinuousRunner(GenerationRunner):
-    def __init__(self, config: VllmConfig, model: torch.nn.Module, backend: Backend) -> None:
+    def __init__(self, config: VllmConfig, decoder: PagedDecoder, backend: Backend) -> None:
         super().__init__(config, backend.deployment)
         self._backend = backend
-        self._decoder = PagedDecoder(model, backend)
+        self._decoder = decoder
 
     def warm_up(self) -> None:
         warm_up_paged(self._decoder, self._backend)
@@ -33,7 +33,12 @@ class ContinuousRunner(GenerationRunner):
         ((request, start, end, _),) = rows
         if scorer := self.scorers.get(request.id):
             return self._prefill_and_score(rows[0], scorer)
-        return self._decoder.prefill(request.tokens, start, end, request.blocks)
+        return self._prefill(request, start, end)
+
+    def _prefill(
+        self, request: RequestState, start: int, end: int, wanted: int = 1
+    ) -> torch.Tensor:
+        return self._decoder.prefill(request.tokens, start, end, request.blocks, wanted)
 
     def _decode(self, rows: list[Row]) -> torch.Tensor:
         """Each draft rides as one more row of its request, one position further on."""
@@ -51,7 +56,7 @@ class ContinuousRunner(GenerationRunner):
         request = row.request
         for start in range(row.start, row.end, BLOCK_SIZE):
             end = min(start + BLOCK_SIZE, row.end)
-            logits = self._decoder.prefill(request.tokens, start, end, request.blocks, end - start)
+            logits = self._prefill(request, start, end, end - start)
             first, stop = max(start, scorer.positions.start), min(end, scorer.positions.stop)
             if first < stop:
                 scorer.add(first, logits[first - start : stop - start])

@@ -8,8 +8,13 @@ from vllm_spyre import download
 from vllm_spyre.backend.base import Backend
 from vllm_spyre.backend.stagger import in_turns
 from vllm_spyre.model.loading import load_decoder
+from vllm_spyre.model.paged_decoder import PagedDecoder
+from vllm_spyre.model.vision_decoder import VisionDecoder
+from vllm_spyre.model.vision_spec import decoder_config
+from vllm_spyre.model.vision_tower import DECODER_PREFIX, VisionTower
 from vllm_spyre.runner.base import ModelRunner
 from vllm_spyre.runner.continuous import ContinuousRunner
+from vllm_spyre.runner.multimodal import VisionRunner
 from vllm_spyre.runner.static import StaticRunner
 
 
@@ -26,7 +31,19 @@ def create_runner(config: VllmConfig, backend: Backend) -> tuple[ModelRunner, to
 
     adapter = download.adapter_folder(config, settings.lora_adapter)
     group = dist.group.WORLD if deployment.tensor_parallel > 1 else None
+    if deployment.model.takes_images:
+        text = decoder_config(hf_config)
+        leads = group is None or group.rank() == 0
+        sees_images = leads and config.model_config.supports_multimodal_inputs
+        with in_turns(settings.max_load_processes):
+            model = load_decoder(
+                folder, text, deployment, group=group, adapter=adapter, prefix=DECODER_PREFIX
+            )
+            tower = VisionTower(folder, hf_config) if sees_images else None
+        return VisionRunner(config, VisionDecoder(model, backend), backend, tower), model
+
     with in_turns(settings.max_load_processes):
         model = load_decoder(folder, hf_config, deployment, group=group, adapter=adapter)
-    runner = ContinuousRunner if deployment.mode == "continuous" else StaticRunner
-    return runner(config, model, backend), model
+    if deployment.mode == "static":
+        return StaticRunner(config, model, backend), model
+    return ContinuousRunner(config, PagedDecoder(model, backend), backend), model
