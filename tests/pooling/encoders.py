@@ -44,8 +44,10 @@ def save_encoder(folder, architecture, length=100, **config):
 
 def _save_tokenizer(folder, types):
     """Each number is one token, with that id."""
-    words = ["<s>", "<pad>", "</s>", "<unk>", *map(str, range(4, VOCAB_SIZE))]
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    words = ["<s>", "<pad>", "</s>", "<unknown word>", *map(str, range(4, VOCAB_SIZE))]
+    tokenizer = Tokenizer(
+        models.WordLevel({word: i for i, word in enumerate(words)}, "<unknown word>")
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.post_processor = processors.TemplateProcessing(
         single="<s> $A </s>",
