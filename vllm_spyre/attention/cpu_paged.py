@@ -55,4 +55,4 @@ def attend(
     return output
 
 
-register_attention_op("cpu_paged", store, attend)
+register_attention_op("cpu_paged", store, attend)  # type: ignore[arg-type]

@@ -68,4 +68,4 @@ def attend(
     return output
 
 
-register_attention_op("torch_paged", store, attend)
+register_attention_op("torch_paged", store, attend)  # type: ignore[arg-type]

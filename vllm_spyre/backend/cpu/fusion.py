@@ -65,7 +65,9 @@ class Fusion:
 
     def _lower(self, node: fx.Node) -> None:
         target: Any = node.target
-        arguments: list[Any] = [*fx.node.map_arg(node.args, self._values.get)]  # type: ignore[type-var]
+        arguments: list[Any] = [
+            self._values.get(each) if isinstance(each, fx.Node) else each for each in node.args
+        ]
         if node.op == "output":
             self.result = arguments[0]
         elif type(target) is nn.Embedding and not self._values:

@@ -63,7 +63,7 @@ class Job:
         claimed, done = self.counters, self.counters + COUNTER_WORDS // 2
         with ir.until(lambda: _peek(claimed) >= tasks):
             # Long runs at first, which read memory in order. Short ones last, to finish together.
-            fair = (tasks - _peek(claimed)) // (self[Field.THREADS] * 2)
+            fair = (tasks - _peek(claimed)) // (self[Field.THREADS] * 3 // 2)
             count = ir.value_of(1) if one_by_one else ir.maximum(fair, 1)
             start = _add(claimed, count)
             stop = ir.minimum(start + count, tasks)

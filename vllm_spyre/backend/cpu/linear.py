@@ -16,7 +16,7 @@ from vllm_spyre.backend.cpu.tile import Panel, multiply
 from vllm_spyre.shapes import round_up
 
 BAND_BYTES = 320 * 1024  # of input rows, which stay in the L2 cache while all panels pass by
-PREFETCH_BYTES = 4096
+PREFETCH_BYTES = 8192
 
 
 class PackedWeights:

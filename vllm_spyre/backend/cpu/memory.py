@@ -6,6 +6,7 @@ import torch
 
 from vllm_spyre.backend.cpu import ir
 from vllm_spyre.backend.cpu.ir import FLOAT, HALF, I8, I16, I32, INT, Index, Value, builder
+from vllm_spyre.backend.cpu.processor import processor
 
 _STORED_AS = {
     torch.int64: INT,
@@ -53,9 +54,11 @@ class Pointer:
         for lane in range(value.lanes):
             builder().store(narrow.lane(lane).code, (self + lane * stride).code, align=1)
 
-    def prefetch(self) -> None:
-        for_reading, into_l2, as_data = I32(0), I32(2), I32(1)
-        ir.call("llvm.prefetch.p0", ir.VOID, self.code, for_reading, into_l2, as_data)
+    def prefetch(self, read_once: bool) -> None:
+        """Into the L2 cache. What is read once comes faster past the caches, on AMD's cores."""
+        passing = read_once and processor().name.startswith("znver")
+        for_reading, locality, as_data = I32(0), I32(0 if passing else 2), I32(1)
+        ir.call("llvm.prefetch.p0", ir.VOID, self.code, for_reading, locality, as_data)
 
 
 @dataclass(frozen=True)

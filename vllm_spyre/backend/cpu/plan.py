@@ -26,18 +26,24 @@ class Plan:
     ) -> None:
         self._team = team
         self._cache: KVCache | None = None
-        buffers = _allocate(fusion, limits, workspace)
         packer = Packer(model)
+        packed = {
+            each: packer.pack(each.modules, each.gated)
+            for call in fusion.calls
+            for each in call.arguments
+            if isinstance(each, Layers)
+        }
+        packer.widen_the_rest()
+        buffers = _allocate(fusion, limits, workspace)
 
         def resolve(argument: Any) -> Any:
             if isinstance(argument, Layers):
-                return packer.pack(argument.modules, argument.gated)
+                return packed[argument]
             if isinstance(argument, Columns):
                 return buffers[argument.buffer].narrow(1, argument.start, argument.width)
             return argument
 
         self._calls = [(call.kernel, [*map(resolve, call.arguments)]) for call in fusion.calls]
-        packer.widen_the_rest()
         self._embed, self._input_scale = model.base_model.embedding, fusion.input_scale
         self._embedded, self._logits = resolve(fusion.embedded), resolve(fusion.result)
 
@@ -78,7 +84,7 @@ def _last(buffer: torch.Tensor, rows: int) -> torch.Tensor:
 
 
 def _allocate(fusion: Fusion, limits: Limits, workspace: Workspace) -> dict[Buffer, torch.Tensor]:
-    """Buffers of one width share memory, if one is read for the last time before the next is made."""
+    """Buffers of one width share memory, if one is last read before the next is written."""
     uses = [[fusion.embedded.buffer]] + [
         [each.buffer for each in call.arguments if isinstance(each, Columns)]
         for call in fusion.calls

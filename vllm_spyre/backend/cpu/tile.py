@@ -46,16 +46,16 @@ def multiply(
 
     Meanwhile it prefetches from `ahead`, `pace` elements for each row of the panel.
     """
-    lanes = processor().lanes
+    lanes, tallest = processor().lanes, processor().tile_height
     columns = range(0, panel.width, lanes)
     zeros = ir.constants([0.0] * lanes)
-    for fixed in range(multiple, processor().tile_height + 1, multiple):
+    for fixed in range(multiple, tallest + 1, multiple):
         with ir.when((height >= fixed) & (height < fixed + 1)):
             places = [[sums[row] + column for column in columns] for row in range(fixed)]
             tile = [[Variable(p.load(lanes) if accumulate else zeros) for p in r] for r in places]
             for index in ir.loop(0, panel.depth):
                 for line in range(0, panel.width, CACHE_LINE // panel.start.dtype.itemsize):
-                    (ahead + index * pace + line).prefetch()
+                    (ahead + index * pace + line).prefetch(read_once=fixed < tallest * 3 // 4)
                 vectors, factors = panel.row(index), rows.first + index
                 for row, totals in enumerate(tile):
                     factor = factors[row * rows.stride].spread(lanes)

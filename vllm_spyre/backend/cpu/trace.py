@@ -88,12 +88,14 @@ class _RecordedRope(PositionEncoder):
     def __init__(self, rope: PositionEncoder, head_size: int, positions: int) -> None:
         if not isinstance(rope, RotaryEmbedding) or rope.rope_type in ("ntk", "yarn"):
             raise NoKernelError("its position encoding")
-        table = rope.cached_freqs[None][rope.compute_freqs_cis(torch.device("cpu"), positions)]
+        cpu = torch.device("cpu")
+        alpha = rope.compute_freqs_cis(cpu, positions)
+        table = rope.cached_freqs[cpu.index][alpha]
         if rope.dim != head_size or len(table) < positions:
             raise NoKernelError("a RoPE table that leaves out columns or positions")
         self._arguments = table.float().contiguous(), head_size
 
-    def adjusted_qk(self, queries: Any, keys: Any, *_: Any) -> Any:  # type: ignore[override]
+    def adjusted_qk(self, queries: Any, keys: Any, *_: Any) -> Any:
         return [each.record(rowwise.rotate, *self._arguments) for each in (queries, keys)]
 
 
@@ -105,7 +107,7 @@ def _store(keys: _Matrix, values: _Matrix, *caches: int, **_: Any) -> tuple[int,
 def _attend(queries: _Matrix, *arguments: Any, **options: Any) -> fx.Proxy:
     if "sinks" in options:
         raise NoKernelError("attention sinks")
-    key_cache, value_cache, heads, kv_heads, _, scale = arguments
+    key_cache, value_cache, _heads, kv_heads, _dropout, scale = arguments
     return queries.record(attention.attend, key_cache, value_cache, kv_heads, scale)
 
 

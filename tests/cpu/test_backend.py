@@ -1,0 +1,161 @@
+"""Whole models on the `cpu` back end, against transformers."""
+
+import logging
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.cpu.conftest import needs_kernels, threads
+from tests.support.decoders import last_logprobs, start_decoder
+from tests.support.reference import random_tokens, reference_logprobs
+from tests.support.tiny_models import save_decoder
+from vllm_spyre.backend.cpu import compiler
+from vllm_spyre.backend.cpu.plan import Plan
+from vllm_spyre.backend.cpu.processor import processor
+from vllm_spyre.errors import DeviceError
+
+SEQUENCES = [random_tokens(length) for length in (190, 66, 4)]
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 2.0,
+    "attention_bias": True,
+    "mlp_bias": True,
+    "tie_word_embeddings": True,
+}
+
+
+def assert_matches_transformers(decoder, folder, sequences=SEQUENCES):
+    expected = torch.stack([reference_logprobs(folder, tokens)[-4:] for tokens in sequences])
+    torch.testing.assert_close(last_logprobs(decoder, sequences), expected, rtol=0, atol=1e-4)
+
+
+def start(folder, mode="continuous", dtype="float16"):
+    with threads(2):
+        return start_decoder(folder, "cpu", mode, dtype=dtype, kv_dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def decoder(tiny_llama):
+    return start(tiny_llama)
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    return caplog
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("family", "dtype", "config", "planned"),
+    [
+        ("llama", "float16", {}, True),
+        ("llama", "float16", {"hidden_act": "gelu"}, False),
+        ("granite", "bfloat16", GRANITE, True),
+        ("qwen3", "float16", {"head_dim": 32}, True),
+        ("mistral", "float32", {"vocab_size": 333, "intermediate_size": 100}, True),
+        ("gpt_bigcode", "float16", {}, False),
+    ],
+)
+def test_a_model_matches_transformers(tmp_path, family, dtype, config, planned):
+    folder = save_decoder(tmp_path, family, getattr(torch, dtype), **config)
+    decoder = start(folder, dtype=dtype)
+    assert isinstance(decoder._program, Plan) == planned
+    with mock.patch.object(compiler, "_read", side_effect=AssertionError("a late compile")):
+        assert_matches_transformers(decoder, folder)
+
+
+@needs_kernels
+def test_static_batches_match_transformers_on_several_threads(tiny_llama):
+    with threads(2):
+        assert_matches_transformers(start(tiny_llama, "static"), tiny_llama, SEQUENCES[:2])
+
+
+@needs_kernels
+def test_logits_are_the_same_bits_in_any_batch_or_chunk(decoder):
+    tokens, blocks = SEQUENCES[0], [1, 2]
+    prefilled = decoder.prefill(tokens, 0, 100, blocks, wanted=4).clone()
+    decoder.prefill(tokens, 0, 64, [3])
+    decoder.prefill(tokens, 64, 96, [3, 4])
+    # Drafts: each row reads the keys that the rows before it store in the same call.
+    drafted = decoder.decode(tokens[96:100], range(96, 100), [[3, 4]] * 4).clone()
+    alone = decoder.decode(tokens[99:100], [99], [blocks])
+    assert torch.equal(drafted, prefilled)
+    assert torch.equal(alone, prefilled[-1:])
+
+
+@needs_kernels
+def test_fillers_and_cached_tokens_write_nothing(decoder):
+    decoder.prefill(SEQUENCES[0], 0, 64, [1])
+    before = [tensor[:2].clone().view(torch.int32) for tensor in decoder._cache[0]]
+    assert len(decoder.prefill(SEQUENCES[1], 64, 66, [1, 2], wanted=0)) == 0
+    decoder.prefill(SEQUENCES[2], 0, 4, [3])
+    for tensor, bits in zip(decoder._cache[0], before, strict=True):
+        assert torch.equal(tensor[:2].view(torch.int32), bits)
+
+
+@needs_kernels
+@pytest.mark.parametrize(("position", "blocks"), [(0, [10**6]), (256, [1] * 5)])
+def test_a_call_outside_the_cache_is_refused(decoder, position, blocks):
+    with pytest.raises(DeviceError, match="outside the KV cache"):
+        decoder.decode([1], [position], [blocks])
+
+
+@pytest.mark.parametrize(
+    ("machine", "need"),
+    [
+        (lambda: mock.patch("platform.machine", return_value="s390x"), "Linux on x86-64"),
+        pytest.param(
+            lambda: mock.patch.dict(vars(processor()), features=frozenset({"avx"})),
+            "a processor with AVX2",
+            marks=needs_kernels,
+        ),
+    ],
+)
+def test_another_processor_falls_back_and_says_so(tiny_llama, log, machine, need):
+    with machine():
+        decoder = start(tiny_llama)
+    assert log.text.count(f"The CPU kernels need {need}. Using plain fp32 PyTorch") == 1
+    assert isinstance(decoder._program.head, torch.nn.Linear)
+    assert_matches_transformers(decoder, tiny_llama)
+
+
+@needs_kernels
+def test_the_back_end_loads_without_llvmlite():
+    script = (
+        "import sys; sys.modules['llvmlite'] = None; "
+        "from vllm_spyre.backend.cpu.backend import unmet_need; print(unmet_need())"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output == "the llvmlite package\n"
+
+
+@needs_kernels
+def test_kernels_come_from_disk_unless_the_file_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    write = mock.Mock()
+
+    def compiles_in_a_new_process():
+        before = write.call_count
+        with mock.patch.object(compiler, "_addresses", {}):
+            assert compiler.compiled("nothing", 0, write)
+        return write.call_count > before
+
+    assert compiles_in_a_new_process()
+    assert not compiles_in_a_new_process()
+    (file,) = compiler.cache_folder().iterdir()
+    file.write_bytes(file.read_bytes()[:-9])
+    assert compiles_in_a_new_process()
+    assert not compiles_in_a_new_process()
+
+
+@needs_kernels
+def test_an_unwritable_cache_costs_only_the_compile(tmp_path, monkeypatch, log):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "file"))
+    assert compiler.compiled("one", 0, mock.Mock()) != compiler.compiled("two", 0, mock.Mock())
+    assert log.text.count("Set VLLM_CACHE_ROOT to a writable folder") == 1

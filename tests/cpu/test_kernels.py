@@ -1,0 +1,160 @@
+"""Each kernel against plain PyTorch. Widths are compiled in, so they are few; the rest is drawn."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fms.modules.layernorm import LayerNormParameterized
+from fms.modules.positions import RotaryEmbedding
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from vllm_spyre.attention import cpu_paged, torch_paged
+from vllm_spyre.backend.cpu import rowwise
+from vllm_spyre.backend.cpu.launch import Launch, Steps, Team, run_step
+from vllm_spyre.backend.cpu.linear import Arena, PackedWeights
+from vllm_spyre.shapes import BLOCK_SIZE, blocks_for
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+seeds = st.integers(0, 2**16)
+quick = settings(max_examples=20)
+TEAMS = [Team(threads) for threads in (1, 2, 5)]
+FP8 = torch.float8_e4m3fn
+
+
+def plain(layer, source):
+    return F.linear(
+        source, layer.weight.float(), None if layer.bias is None else layer.bias.float()
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "widths", "bias"),
+    [
+        (torch.bfloat16, 70, [48, 16, 37], True),
+        (torch.float16, 1800, [64], False),  # deep enough for several bands of rows
+        (torch.float32, 5, [1], True),
+    ],
+)
+@quick
+@given(rows=st.integers(1, 130), team=st.sampled_from(TEAMS), seed=seeds)
+@torch.no_grad()
+def test_linear(dtype, depth, widths, bias, rows, team, seed):
+    torch.manual_seed(seed)
+    layers = [nn.Linear(depth, width, bias, dtype=dtype) for width in widths]
+    source, residual = torch.randn(131, depth), torch.randn(131, sum(widths))
+    target = torch.full((131, sum(widths) + 3), 7.0)
+    step = PackedWeights(layers, Arena()).step(source, target[:, :-3], 0.5, residual)
+    Launch(Steps([step]), rows).on_team(team)
+
+    expected = torch.full_like(target, 7.0)  # nothing else may be written
+    product = torch.cat([plain(layer, source) for layer in layers], dim=1)
+    expected[-rows:, :-3] = (product * 0.5 + residual)[-rows:]
+    torch.testing.assert_close(target, expected)
+
+
+@quick
+@given(rows=st.integers(2, 30), spread=st.sampled_from([0.01, 1, 300]), seed=seeds)
+@torch.no_grad()
+def test_gated_linear(rows, spread, seed):
+    torch.manual_seed(seed)
+    gate, up = (nn.Linear(24, 43, dtype=torch.bfloat16) for _ in range(2))
+    source, target = torch.randn(rows, 24) * spread, torch.empty(rows, 43)
+    run_step(PackedWeights([gate, up], Arena(), gated=True).step(source, target), rows)
+    expected = F.silu(plain(gate, source)) * plain(up, source)
+    torch.testing.assert_close(target, expected, rtol=1e-5, atol=1e-6 * expected.abs().max())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_packed_weights_give_back_their_rows(dtype):
+    layer, ids = nn.Linear(9, 75, dtype=dtype), torch.randperm(75).view(3, 25)
+    assert torch.equal(PackedWeights([layer], Arena())[ids], layer.weight[ids])
+
+
+@pytest.mark.parametrize("size", [16, 96])
+@quick
+@given(rows=st.integers(1, 30), spread=st.sampled_from([0, 1e-3, 1, 1e4]), seed=seeds)
+@torch.no_grad()
+def test_rms_norm(size, rows, spread, seed):
+    torch.manual_seed(seed)
+    norm = LayerNormParameterized(size, eps=1e-5)
+    source, target = torch.randn(rows, 96) * spread, torch.empty(rows, 96)
+    run_step(rowwise.rms_norm(source, target, norm.weight.normal_(), size, norm.eps), rows)
+    torch.testing.assert_close(target, norm(source.view(rows, -1, size)).flatten(1))
+
+
+@quick
+@given(positions=st.lists(st.integers(0, 299), min_size=1, max_size=30))
+def test_rotate(positions):
+    rope, ids = RotaryEmbedding(48, max_seq_len=300), torch.tensor(positions)[:, None]
+    heads = torch.randn(len(ids), 1, 3, 48)
+    expected, _ = rope.adjusted_qk(heads, heads, ids)
+    target = torch.empty(len(ids), 3 * 48)
+    step = rowwise.rotate(heads.flatten(1), target, rope.cached_freqs[None][1], 48)
+    run_step(step, len(ids), {"position_ids": ids, "block_table": ids})
+    torch.testing.assert_close(target, expected.flatten(1))
+
+
+def paged_inputs(tables, lengths, tokens):
+    """Each row holds the last `tokens` of its sequence."""
+    width = max(map(len, tables)) + 1
+    pads = torch.tensor([(width - len(table)) * BLOCK_SIZE for table in tables])
+    slots = [
+        [table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(end - tokens, end)]
+        for table, end in zip(tables, lengths, strict=True)
+    ]
+    return {
+        "slot_mapping": torch.tensor(slots),
+        "block_table": torch.tensor([[0] * (width - len(table)) + table for table in tables]),
+        "left_padded_prompt_mask": pads,
+        "current_tkv_mask": pads + torch.tensor(lengths),
+    }
+
+
+def junk_cache(blocks, kv_heads, head_size, dtype):
+    """Only its size matters to `cpu_paged`."""
+    shape = (blocks, BLOCK_SIZE, kv_heads, head_size)
+    return [torch.full(shape, torch.nan).to(dtype) for _ in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "dtype", "scale"),
+    [
+        (9, 3, 64, torch.float32, None),
+        (2, 2, 16, torch.float16, 3.0),
+        (8, 1, 48, torch.bfloat16, None),
+        (60, 1, 32, FP8, 0.02),
+    ],
+)
+@quick
+@given(lengths=st.lists(st.integers(1, 200), min_size=1, max_size=3), data=st.data(), seed=seeds)
+def test_attention(heads, kv_heads, head_size, dtype, scale, lengths, data, seed):
+    tokens = data.draw(st.sampled_from([1, min(lengths)]) | st.integers(1, min(lengths)))
+    results = []
+    for variant in (cpu_paged, torch_paged):
+        torch.manual_seed(seed)
+        free = iter((torch.randperm(12) + 1).tolist())
+        tables = [[next(free) for _ in range(blocks_for(length))] for length in lengths]
+        cache = junk_cache(13, kv_heads, head_size, dtype)
+        for table, length in zip(tables, lengths, strict=True):
+            keys, values = torch.randn(2, 1, length, kv_heads, head_size)
+            variant.store(keys, values, *cache, **paged_inputs([table], [length], length))
+        query = torch.randn(len(lengths), tokens, heads, head_size)
+        inputs = paged_inputs(tables, lengths, tokens)
+        results.append(variant.attend(query, *cache, heads, kv_heads, 0.0, scale, **inputs))
+    torch.testing.assert_close(*results, rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize("variant", [cpu_paged, torch_paged])
+@pytest.mark.parametrize("dtype", [torch.float16, FP8])
+def test_a_narrow_cache_rounds_to_nearest_and_saturates(variant, dtype):
+    exact = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    numbers = torch.cat([exact, (exact[1:] + exact[:-1]) / 2, torch.tensor([1e-9, 470, 1e9])])
+    values = torch.cat([numbers, -numbers]).view(16, 1, 1, 32)
+    cache = junk_cache(17, 1, 32, dtype)
+    inputs = paged_inputs([[block] for block in range(1, 17)], [1] * 16, 1)
+    variant.store(torch.zeros_like(values), values, *cache, **inputs)
+    # With one token to see, attention returns its value.
+    read = variant.attend(torch.zeros(16, 1, 60, 32), *cache, 60, 1, 0.0, 0.02, **inputs)
+    largest = torch.finfo(dtype).max
+    assert torch.equal(read[:, :, :1], values.clamp(-largest, largest).to(dtype).float())
