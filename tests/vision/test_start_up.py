@@ -1,0 +1,102 @@
+"""What start-up makes of a vision checkpoint, and what it refuses."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tests.support.engines import SMALL, make_config, static_shapes
+from tests.support.tiny_models import fp8_config
+from tests.vision.models import MINISTRAL_3, rewrite_weights, save_mistral_3
+from vllm_spyre.errors import ConfigError
+from vllm_spyre.model.vision_spec import describe_vision_model
+from vllm_spyre.model.vision_tower import VisionTower
+
+config_of = transformers.AutoConfig.from_pretrained
+
+
+def test_the_spec_counts_every_stored_weight(granite_vision):
+    spec = describe_vision_model(config_of(granite_vision))
+    stored = load_file(Path(granite_vision, "model.safetensors"))
+    assert spec.parameters == sum(tensor.numel() for tensor in stored.values())
+    assert (spec.takes_images, spec.checkpoint_dtype) == (True, "float16")
+
+
+def test_quantisation_is_read_from_the_top_level(mistral_3):
+    config = config_of(mistral_3)
+    config.quantization_config = fp8_config()
+    assert describe_vision_model(config).fp8_weights
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (transformers.Gemma3Config(), "gemma3 is not supported.*Mistral3ForConditionalGeneration"),
+        (transformers.LlavaNextConfig(), r"\(clip_vision_model with llama\) is not supported"),
+    ],
+    ids=["family", "parts"],
+)
+def test_other_vision_models_are_refused(config, message):
+    with pytest.raises(ConfigError, match=message):
+        describe_vision_model(config)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"env": static_shapes((64, 4, 1))}, "cannot be served with static batching"),
+        ({**SMALL, "encoder_cache_size": 256}, "--encoder-cache-size 256 .* Use 512 or more"),
+        ({**SMALL, "tokenizer_mode": "mistral"}, "--tokenizer-mode mistral is not supported"),
+    ],
+    ids=["static", "encoder cache", "tokenizer"],
+)
+def test_flags_are_refused(mistral_3, flags, message):
+    with pytest.raises(ValueError, match=message):
+        make_config(mistral_3, **flags)
+
+
+def test_a_larger_encoder_cache_is_kept(mistral_3):
+    config = make_config(mistral_3, **SMALL, encoder_cache_size=4096)
+    assert config.scheduler_config.encoder_cache_size == 4096
+
+
+def test_ministral_3_is_refused_where_it_scales_attention(tmp_path):
+    with pytest.raises(ValueError, match=r"Ministral 3 scales .* --max-model-len 256 or less"):
+        make_config(save_mistral_3(tmp_path, **MINISTRAL_3), max_model_len=320)
+
+
+def changed_copy(model, folder, change):
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    rewrite_weights(folder, change)
+    return folder
+
+
+def test_siglip_loads_under_its_old_and_new_names(granite_vision, tmp_path):
+    def rename(weights):
+        return {key.replace(".vision_model.", "."): value for key, value in weights.items()}
+
+    image = torch.randn(3, 3, 24, 24), torch.tensor([20, 40])
+    old, new = (
+        VisionTower(Path(folder), config_of(folder)).encode(*image)
+        for folder in (granite_vision, changed_copy(granite_vision, tmp_path, rename))
+    )
+    assert torch.equal(old, new)
+
+
+def test_a_tower_that_does_not_match_its_config_is_refused(granite_vision, tmp_path):
+    def damage(weights):
+        weights["vision_tower.extra"] = weights.pop("image_newline")
+        return {**weights, "multi_modal_projector.linear_1.bias": torch.zeros(1)}
+
+    faults = "Missing: image_newline. Unexpected: vision_tower.extra. Wrong shape: multi_modal"
+    with pytest.raises(ConfigError, match=faults):
+        VisionTower(changed_copy(granite_vision, tmp_path, damage), config_of(granite_vision))
+
+
+def test_a_tower_with_random_weights_runs(mistral_3):
+    embeddings = VisionTower(None, config_of(mistral_3)).encode(torch.randn(3, 16, 24))
+    assert embeddings.shape == (6, 64)
+    assert embeddings.isfinite().all()
