@@ -2,11 +2,14 @@
 
 import argparse
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from vllm_spyre.errors import ConfigError
 
 
 class VerbParser(FlexibleArgumentParser):
@@ -32,6 +35,8 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
 
 def engine_args(args: argparse.Namespace, **overrides: Any) -> AsyncEngineArgs:
     """`overrides` replace flags, by the names that EngineArgs has for them."""
+    if args.model_name.startswith(("/", ".")) and not Path(args.model_name).is_dir():
+        raise ConfigError(f"There is no folder {args.model_name}. Give the one with config.json.")
     flags = {**deepcopy(vars(args)), "model": args.model_name, **overrides}
     return AsyncEngineArgs.from_cli_args(argparse.Namespace(**flags))
 

@@ -92,7 +92,7 @@ def _positive(text: str) -> int:
 
 def _card_config(args: argparse.Namespace, choice: Choice, hush: int) -> VllmConfig:
     """The emulator has the card's limits. Logs up to the level `hush` are dropped."""
-    logging.disable(logging.NOTSET if args.log_level else hush)
+    logging.disable(logging.NOTSET if "log_level" in args else hush)
     try:
         with _settings({f"{envs.PREFIX}DYNAMO_BACKEND": "emulator", **choice.variables}):
             return engine_config(args, skip_tokenizer_init=True, **choice.flags)

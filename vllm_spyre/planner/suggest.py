@@ -122,7 +122,7 @@ class Search:
     def _try(self, label: str, choice: Choice) -> Trial | None:
         if label not in self._tried:
             report = self._evaluate(choice)
-            self._tried[label] = report and Trial(label, choice, report)
+            self._tried[label] = Trial(label, choice, report) if report else None
         return self._tried[label]
 
 

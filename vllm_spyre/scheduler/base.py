@@ -67,7 +67,8 @@ class PlannedScheduler(Scheduler):
         self, request: Request, max_cache_hit_length: int | None = None
     ) -> Any:
         """Gate 4: start where the plan says."""
-        return super()._get_local_prefix_cache_hit(request, self._plan.starts[request.request_id])
+        start = self._plan.starts.get(request.request_id, 0)
+        return super()._get_local_prefix_cache_hit(request, start)
 
     @property
     def free_slots(self) -> int:

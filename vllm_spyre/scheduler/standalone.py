@@ -6,6 +6,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, ManagerConfig
@@ -26,7 +27,7 @@ def create_scheduler(config: VllmConfig) -> PlannedScheduler:
         manager = ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
         groups.append(KVCacheGroup({"layer": spec}, manager, BLOCK_SIZE))
     blocks = config.cache_config.num_gpu_blocks = max(deployment.limits.num_blocks, 1)
-    scheduler: PlannedScheduler = config.scheduler_config.get_scheduler_cls()(
+    scheduler: PlannedScheduler = resolve_obj_by_qualname(config.scheduler_config.scheduler_cls)(
         config, KVCacheConfig(blocks, [], groups), StructuredOutputManager(config), BLOCK_SIZE
     )
     return scheduler

@@ -1,0 +1,100 @@
+"""What the continuous policy saves, and the bounds that docs/planning.md states."""
+
+from collections import Counter
+
+import pytest
+
+from tests.scheduler.rig import continuous_rig, longest_stalls
+
+MIXED = {"a": 500, "b": 20, "c": 300, "d": 10, "e": 700}
+
+
+def kinds(rig):
+    return "".join(step.kind[0] for step in rig.steps)
+
+
+def test_a_queue_starts_in_rounds_that_go_up_and_down_in_length(tiny_llama):
+    rig = continuous_rig(tiny_llama)
+    for turn in "12":
+        for name, length in MIXED.items():
+            rig.add(name + turn, length, 2)
+        rig.finish()
+    assert " ".join(rig.start_order()) == "d1 b1 c1 a1 e1 e2 a2 c2 b2 d2"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"backend": "eager"}, {"scheduling_policy": "priority"}, {"cache_aware_admission_window": 4}],
+)
+def test_the_queue_is_not_sorted_on_a_cpu_or_under_another_order(tiny_llama, settings):
+    rig = continuous_rig(tiny_llama, **settings)
+    for name, length in MIXED.items():
+        rig.add(name, length, 2)
+    rig.finish()
+    assert rig.start_order() == list(MIXED)
+
+
+def test_a_long_prompt_is_overtaken_by_less_than_a_round(tiny_llama):
+    rig = continuous_rig(tiny_llama, max_num_seqs=2)
+    rig.add("long", 900, 2)
+    for number in range(100):
+        rig.add(str(number), 20, 3)
+        if number > 30:
+            rig.step()
+    rig.finish()
+    assert rig.start_order().index("long") == 8 * 2 - 1
+
+
+def test_a_row_that_spills_sits_out_and_all_take_turns(tiny_llama):
+    rig = continuous_rig(tiny_llama, volume=1024, max_num_seqs=5)  # four rows of 256 fit
+    for name in "abcde":
+        rig.add(name, 200, 50)
+    rig.run_until(lambda: all(rig.heard[name] for name in "abcde"))
+    steps = [rig.step() for _ in range(20)]
+    assert {(len(step.spans), step.calls) for step in steps} == {(4, 1)}
+    assert Counter(name for step in steps for name in step.spans) == dict.fromkeys("abcde", 16)
+    rig.finish()
+    assert longest_stalls(rig.steps)[0] == 1
+
+
+def test_nobody_sits_out_on_a_cpu(tiny_llama):
+    rig = continuous_rig(tiny_llama, "eager", volume=1024, max_num_seqs=5)
+    for name in "abcde":
+        rig.add(name, 200, 50)
+    rig.finish()
+    assert longest_stalls(rig.steps) == (0, 1)
+
+
+def test_a_long_request_gets_its_own_call_and_shrinks_nobodys_batch(tiny_llama):
+    rig = continuous_rig(tiny_llama, volume=1024, max_num_seqs=8)
+    rig.add("long", 900, 40)
+    for name in "abcdefg":
+        rig.add(name, 10, 40)
+    rig.run_until(lambda: rig.heard["long"])
+    step = rig.step()
+    assert (len(step.spans), step.calls) == (8, 2)
+    rig.finish()
+
+
+@pytest.mark.parametrize(
+    ("prompts", "settings", "expected"),
+    [
+        (1, {}, "pdpdpdpd"),
+        (2, {}, "ppdppdpp"),
+        (6, {}, "ppppdppp"),
+        (6, {"max_num_seqs": 2}, "pdpdpdpd"),
+        (6, {"max_num_batched_tokens": 1024}, "ppdppdpd"),
+        (6, {"backend": "eager"}, "pdpdpdpd"),
+        (1, {"env": {"VLLM_SPYRE_CP_INTERLEAVE_STEPS": "0"}}, "pppppppp"),
+    ],
+)
+def test_each_prompt_with_a_free_seat_earns_a_chunk_between_decodes(
+    tiny_llama, prompts, settings, expected
+):
+    rig = continuous_rig(tiny_llama, **{"max_num_seqs": 8, **settings})
+    rig.add("chat", 10, 100)
+    rig.run_until(lambda: kinds(rig) == "pd")
+    for number in range(prompts):
+        rig.add(str(number), 1000, 10)
+    rig.finish()
+    assert kinds(rig)[2:10] == expected
