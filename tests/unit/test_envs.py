@@ -70,5 +70,6 @@ def test_the_two_spellings_may_agree_but_not_conflict():
 
 def test_a_misspelt_variable_gets_a_suggestion():
     assert unused_variables({"VLLM_SPYRE_DYNAMO_BACKND": "cpu"}) == {
-        "VLLM_SPYRE_DYNAMO_BACKND": "there is no such setting (did you mean VLLM_SPYRE_DYNAMO_BACKEND?)"
+        "VLLM_SPYRE_DYNAMO_BACKND": "there is no such setting "
+        "(did you mean VLLM_SPYRE_DYNAMO_BACKEND?)"
     }
