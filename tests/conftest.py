@@ -1,3 +1,4 @@
+import logging
 import os
 
 # Before torch and vLLM load. One thread, since spinning pools are ten times slower on a busy host.
@@ -8,6 +9,9 @@ import pytest
 from hypothesis import settings
 
 from tests.support.tiny_models import save_decoder
+
+# pytest listens to every logger that does not propagate. Once heard, this one slows tracing.
+logging.getLogger("torch.__trace").propagate = True
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -1,12 +1,7 @@
-import logging
-
 import pytest
 
 from tests.card.rig import Rig
 from tests.support.tiny_models import save_decoder
-
-# pytest listens to every logger that does not propagate. Once heard, this one slows tracing.
-logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -47,10 +48,8 @@ def test_two_ranks_on_the_emulator_until_one_dies(tiny_llama, tmp_path):
 
         family = psutil.Process(server.process.pid).children(recursive=True)
         next(member for member in family if "Worker_TP1" in "".join(member.cmdline())).kill()
-        try:
+        with suppress(requests.ConnectionError):  # if the server has already gone
             assert server.post("/v1/completions", prompt=[1]).status_code >= 500
-        except requests.ConnectionError:
-            pass  # the server has already gone
         server.process.wait(timeout=120)
         _, alive = psutil.wait_procs(family, timeout=30)
         assert [member for member in alive if member.status() != psutil.STATUS_ZOMBIE] == []

@@ -1,6 +1,6 @@
 import pytest
-import torch
 
+from tests.card.test_paged import ReadsBeforeStores
 from tests.e2e.conftest import NGRAM
 from tests.support.engines import (
     SMALL,
@@ -12,7 +12,6 @@ from tests.support.engines import (
 )
 from tests.support.reference import random_tokens
 from vllm_spyre.backend.emulator.backend import EmulatorBackend
-from vllm_spyre.backend.emulator.device import Device
 from vllm_spyre.errors import ConfigError
 
 # With so few tokens to choose from, a random model repeats itself and drafts often hit.
@@ -59,24 +58,6 @@ def test_drafts_count_toward_the_cards_limits(tiny_llama):
     llm = make_llm(tiny_llama, "emulator", limits, **SMALL, speculative_config=NGRAM)
     prompts = [random_tokens(length, below=8) for length in (30, 126, 250, 400)]
     assert_matches_transformers(tiny_llama, generate(llm, prompts, greedy(24)))
-
-
-class ReadsBeforeStores(Device):
-    """Each decode row sees its own new key, but not those that its neighbours store."""
-
-    def store(self, keys, values, key_cache, value_cache, slots):
-        self.pending = (keys, values, slots)
-        return key_cache, value_cache
-
-    def attend(self, query, key_cache, value_cache, scale, tkv, left_pad, table):
-        keys, values, slots = self.pending
-        rows = []
-        for row in reversed([slice(n, n + 1) for n in range(len(query))]):
-            caches = super().store(keys[row], values[row], key_cache, value_cache, slots[row])
-            rows.append(
-                super().attend(query[row], *caches, scale, tkv[row], left_pad[row], table[row])
-            )
-        return torch.cat(rows[::-1])
 
 
 def test_a_device_that_reads_before_it_stores_is_refused(tiny_llama, monkeypatch):
