@@ -17,7 +17,7 @@ from torch._dynamo.utils import counters
 from vllm_spyre.backend.base import Backend, KVCache, Program
 from vllm_spyre.backend.compiler_variables import compiler_variables
 from vllm_spyre.backend.stagger import in_turns
-from vllm_spyre.deployment import Deployment
+from vllm_spyre.deployment import FP8, Deployment
 from vllm_spyre.envs import Settings
 from vllm_spyre.errors import DeviceError
 from vllm_spyre.log import get_logger
@@ -76,6 +76,9 @@ class CardBackend(Backend, ABC):
         self, program: Program, inputs: PagedInputs, cache: KVCache
     ) -> tuple[torch.Tensor, KVCache]:
         _mark_paged(inputs)
+        if self.deployment.kv_dtype == FP8:
+            scale_rows = self.attention.load().with_unit_scales
+            cache = scale_rows(cache, len(inputs.tokens), dynamic=not inputs.is_prefill)
         return super().run_paged(program, inputs, cache)
 
     def run_static(
@@ -182,7 +185,7 @@ def _mark_static_batch(inputs: StaticInputs, cache: KVCache | None) -> None:
     _mark(inputs.mask, 2)
     for layer in cache:
         for tensor in layer:
-            _mark(tensor, 2)
+            _mark(tensor, 2)  # of a ScaledTensor, this marks the data too
 
 
 def _describe(

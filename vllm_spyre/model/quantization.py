@@ -1,9 +1,9 @@
 """Reads a config's `quantization_config`. The one format we serve is compressed-tensors FP8."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from vllm_spyre.attention.spyre_fp8_extra import require_fp8_extra
 from vllm_spyre.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -67,14 +67,6 @@ def fp8_scheme(hf_config: "PreTrainedConfig") -> FP8Scheme | None:
     if any(scheme != schemes[0] for scheme in schemes):
         raise _refuse("several compressed-tensors schemes at once")
     return schemes[0] if schemes else None
-
-
-def require_fp8_extra() -> None:
-    if missing := [name for name in ("fms_mo", "torchao") if find_spec(name) is None]:
-        raise ConfigError(
-            f"FP8 on the card's path needs {' and '.join(missing)}. Run `uv sync --extra fp8`, or "
-            "see docs/models.md to install with pip. The cpu back end serves FP8 without it."
-        )
 
 
 def check_card_scheme(scheme: FP8Scheme) -> None:

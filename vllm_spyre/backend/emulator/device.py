@@ -113,6 +113,17 @@ class Device:
             left_padded_prompt_mask=left_pad,
         )
 
+    def store_scaled(self, *arguments: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Stands in for spyre::scaled_paged_attn_store."""
+        keys, values, key_cache, value_cache, key_scale, value_scale, slots = arguments
+        rules.check_scales(len(keys), key_scale, value_scale)
+        return self.store(keys, values, key_cache, value_cache, slots)
+
+    def attend_scaled(self, *arguments: Any) -> torch.Tensor:
+        """Stands in for spyre::scaled_paged_attn_compute. The store has seen that scales are 1."""
+        query, key_cache, value_cache, _key_scale, _value_scale, *others = arguments
+        return self.attend(query, key_cache, value_cache, *others)
+
     def _call(self, graph: Graph, *arguments: Any) -> list[torch.Tensor]:
         inputs = {name: arguments[index] for name, index in graph.inputs.items()}
         cache = [arguments[index] for index in graph.cache]
@@ -176,13 +187,14 @@ class Device:
     def _placeholders(self, graph: Graph, rows: int, tkv: int) -> list[torch.Tensor]:
         """Warm-up mode only records, so its results have the right shapes and no meaning."""
         results = []
-        for _, shape in graph.results:
+        for dtype, shape in graph.results:
             if not self._is_kv(shape):
                 results.append(torch.zeros(rows, *shape[1:]))
-            elif graph.is_paged:
-                results.append(_untouched_zeros(shape))
-            else:
-                results.append(_untouched_zeros([rows, shape[1], tkv, shape[3]]))
+                continue
+            kv = _untouched_zeros(
+                shape if graph.is_paged else [rows, shape[1], tkv, shape[3]], dtype
+            )
+            results.append(graph.scaled_class(kv, torch.ones(rows)) if graph.scaled_class else kv)
         return results
 
     def _on_device(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
@@ -202,15 +214,18 @@ class Device:
             self._weights[key] = _widen(weight)
         return self._weights[key]
 
-    def _hand_over(self, graph: Graph, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _hand_over(self, graph: Graph, results: Sequence[Any]) -> list[torch.Tensor]:
         """Keep the KV, and give the host blank tensors of the same shapes."""
         self._kv, self._returned = {}, {}
         for_host = []
         for result, (dtype, shape) in zip(results, graph.results, strict=True):
             if self._is_kv(shape):
                 blank = torch.empty(result.shape, dtype=dtype)
-                self._kv[id(blank)], self._returned[id(blank)] = result, blank
-                for_host.append(blank)
+                self._kv[id(blank)] = result._data if graph.scaled_class else result
+                self._returned[id(blank)] = blank
+                for_host.append(
+                    graph.scaled_class(blank, result._scale) if graph.scaled_class else blank
+                )
             else:
                 # Logits stay in fp32: rounding them would turn close calls into ties.
                 for_host.append(result if self.limits.decoder else result.to(dtype))
@@ -224,6 +239,8 @@ def _widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype == torch.float16 else tensor
 
 
-def _untouched_zeros(shape: Sequence[int]) -> torch.Tensor:
+def _untouched_zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Takes up memory only where it is written."""
+    if dtype == torch.float8_e4m3fn:
+        return torch.from_numpy(np.zeros(shape, dtype=np.uint8)).view(dtype)
     return torch.from_numpy(np.zeros(shape, dtype=np.float32))

@@ -8,7 +8,12 @@ from torch import fx
 
 from vllm_spyre.backend.emulator.rules import check_weight
 
-DEVICE_METHODS = {"spyre.paged_attn_store": "store", "spyre.paged_attn_compute": "attend"}
+DEVICE_METHODS = {
+    "spyre.paged_attn_store": "store",
+    "spyre.paged_attn_compute": "attend",
+    "spyre.scaled_paged_attn_store": "store_scaled",
+    "spyre.scaled_paged_attn_compute": "attend_scaled",
+}
 INPUT_NAMES = (
     "position_ids",
     "slot_mapping",
@@ -37,7 +42,9 @@ class Graph:
                 check_weight(source.removeprefix("l_self_"), examples[index])
                 self.weights.append(index)
             elif "past_key_value_states" in source:
-                self.cache.append(index)
+                # An FP8 cache comes as data, scales and at times their wrapper. The data is the KV.
+                if examples[index].ndim > 1 and not is_scaled(examples[index]):
+                    self.cache.append(index)
             else:
                 self.inputs[next(filter(source.endswith, INPUT_NAMES), "tokens")] = index
 
@@ -45,6 +52,7 @@ class Graph:
         outputs: Any = module.graph.output_node().args[0]
         results = [node.meta["example_value"] for node in outputs]
         self.results = [(result.dtype, list(map(_traced_size, result.shape))) for result in results]
+        self.scaled_class: Any = next(map(type, filter(is_scaled, results)), None)
 
         graph = fx.Graph()  # a copy, since dynamo goes on using its own
         graph.output(graph.graph_copy(module.graph, {}))
@@ -53,6 +61,11 @@ class Graph:
         for node in graph.nodes:
             node.meta = {}  # it refers to the model, and would keep it alive
         self.run = fx.GraphModule(module, graph)
+
+
+def is_scaled(tensor: torch.Tensor) -> bool:
+    """Whether it is a ScaledTensor, whose package only FP8 needs."""
+    return hasattr(tensor, "_scale")
 
 
 def _traced_size(size: Any) -> int:

@@ -80,6 +80,13 @@ def check_weight(name: str, weight: torch.Tensor) -> None:
     )
 
 
+def check_scales(rows: int, *scales: torch.Tensor) -> None:
+    require(
+        all(scale.dtype == torch.float32 and scale.tolist() == [1] * rows for scale in scales),
+        f"a paged FP8 cache needs an fp32 scale of 1 for each of the call's {rows} rows",
+    )
+
+
 def check_padded_prompt(length: int) -> None:
     require(length % BLOCK == 0, f"the padded prompt length {length} is not a multiple of {BLOCK}")
 
