@@ -64,10 +64,8 @@ class Verdict:
     def as_text(self) -> str:
         lines = [f"\nAgainst `eager`, with a tolerance of {self.tolerance:g}:"]
         for result in self.results:
-            finding = result.fault or f"error {result.error:.2g}"
-            lines.append(
-                f"  {'pass' if self._passes(result) else 'FAIL'}  {result.name}: {finding}"
-            )
+            mark = "pass" if self._passes(result) else "FAIL"
+            lines.append(f"  {mark}  {result.name}: {result.fault or f'error {result.error:.2g}'}")
             lines += [
                 f"          {phase}: {timing['calls']} x {timing['median_seconds'] * 1e3:.1f} ms, "
                 f"up to {timing['largest']['rows']} row(s) x {timing['largest']['context']}"
