@@ -69,7 +69,7 @@ def decoder_config(hf_config: PreTrainedConfig) -> PreTrainedConfig:
     if quantization := getattr(hf_config, "quantization_config", None):
         config.quantization_config = quantization
     if config.model_type == "ministral3":
-        config.model_type = "mistral"  # type: ignore[misc]  # as far as `exact_context`
+        config.model_type = "mistral"  # the same, as far as `exact_context`
     return config
 
 
