@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import AutoModel, AutoModelForSequenceClassification, PreTrainedConfig
+from transformers.utils import logging
 
 from vllm_spyre.attention import packed
 from vllm_spyre.deployment import Deployment
@@ -54,9 +55,14 @@ def _build(kind: Any, folder: Path | None, options: dict[str, Any]) -> Any:
     if folder is None:
         return kind.from_config(**options)
     Checkpoint(folder)  # names a missing or damaged file more clearly than transformers does
-    model, report = kind.from_pretrained(
-        folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
-    )
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # it would warn of the unused heads
+    try:
+        model, report = kind.from_pretrained(
+            folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+    finally:
+        logging.set_verbosity(verbosity)
     faults = {
         "lacks": report["missing_keys"],
         "has the unexpected": [
