@@ -1,4 +1,4 @@
-"""The server's side: where the files are, and the plugin that serves them."""
+"""The server's side: where the files are, and the collector that serves them."""
 
 import atexit
 import os
@@ -7,14 +7,11 @@ import uuid
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import vllm.envs
 from prometheus_client import REGISTRY, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
-from vllm.config import VllmConfig
-from vllm.v1.metrics.loggers import StatLoggerBase
 
 # Workers inherit it. In the config, it would make each replica's system_fingerprint differ.
 _FOLDER = "_VLLM_SPYRE_METRICS_FOLDER"
@@ -47,15 +44,7 @@ def _collector() -> _FolderCollector:
     return collector
 
 
-class SpyreStatLogger(StatLoggerBase):
-    """The `vllm.stat_logger_plugins` entry point."""
-
-    def __init__(self, vllm_config: VllmConfig, engine_index: int = 0) -> None:
-        self._folder = os.environ.get(_FOLDER)  # unset under another platform
-
-    def log_engine_initialized(self) -> None:
-        if self._folder and os.path.isdir(self._folder):
-            _collector().files = MultiProcessCollector(None, self._folder)
-
-    def record(self, *args: Any, **kwargs: Any) -> None:
-        """The workers record for themselves."""
+def serve_metrics() -> None:
+    folder = os.environ.get(_FOLDER)
+    if folder and os.path.isdir(folder):
+        _collector().files = MultiProcessCollector(None, folder)

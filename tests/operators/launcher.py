@@ -1,0 +1,61 @@
+"""Runs commands on a device that can be made faulty, and pays for vLLM's import only once.
+
+For each line of JSON on stdin it forks, prints the child's pid, and then prints its exit status.
+The child goes on as the console script would.
+"""
+
+import itertools
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import vllm.entrypoints.cli.serve
+import vllm.v1.engine.async_llm  # noqa: F401
+from vllm.entrypoints.cli.main import main as vllm_main
+from vllm.utils import system_utils
+
+import vllm_spyre.worker  # noqa: F401
+from vllm_spyre.backend.base import Backend
+from vllm_spyre.cli.main import main as spyre_main
+
+WARM_UP_CALLS = 2
+calls = itertools.count()
+sound_call = Backend.run_paged
+
+
+def faulty_call(*arguments):
+    """The file `fault` in the working folder says what to do."""
+    while (fault := Path("fault").read_text()) == "hang":
+        Path("hanging").touch()
+        time.sleep(0.05)
+    if fault == "raise" or (fault == "raise in serving" and next(calls) >= WARM_UP_CALLS):
+        raise RuntimeError("the card fell off the bus")
+    if fault == "slow":
+        time.sleep(0.05)
+    return sound_call(*arguments)
+
+
+def serve_forks():
+    while line := sys.stdin.readline():
+        if not (pid := os.fork()):
+            return json.loads(line)
+        print(pid, flush=True)
+        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+    sys.exit()
+
+
+if __name__ == "__main__":
+    Backend.run_paged = faulty_call
+    # Engines must be forked too, to inherit that. An import asked for CUDA, but there is none.
+    system_utils.cuda_is_in_bad_fork = lambda: False
+    order = serve_forks()
+    os.setsid()  # so that whatever it leaves behind can be found
+    os.chdir(order["folder"])
+    log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.update(order["env"])
+    sys.argv = order["argv"]
+    sys.exit(vllm_main() if sys.argv[0] == "vllm" else spyre_main())
