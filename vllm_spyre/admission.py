@@ -2,23 +2,26 @@
 
 from numbers import Integral
 
-from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.inputs import EngineInput
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
+from vllm.v1.engine.input_processor import InputProcessor
 
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.pooling_validation import check_pooling_params
-from vllm_spyre.sampling.validation import check_sampling_params
+from vllm_spyre.sampling.validation import check_against_tokenizer, check_sampling_params
 from vllm_spyre.shapes import pick_shape, static_new_tokens
 
 
 def check_request(
-    config: VllmConfig, prompt: EngineInput, params: SamplingParams | PoolingParams
+    front_end: InputProcessor, prompt: EngineInput, params: SamplingParams | PoolingParams
 ) -> None:
+    config = front_end.vllm_config
     deployment = Deployment.stored_in(config.additional_config)
     context = config.model_config.max_model_len
+    if deployment.backend == "sendnn_compile_only":
+        raise VLLMValidationError("This engine only compiles. To serve, use the sendnn back end.")
     if prompt["type"] not in ("token", "multimodal"):
         raise VLLMValidationError("Send the prompt as text or token ids.", parameter="prompt")
     tokens = prompt["prompt_token_ids"]
@@ -29,6 +32,7 @@ def check_request(
         check_pooling_params(params, len(tokens), config.model_config.hf_config)
     else:
         check_sampling_params(params, deployment.model.vocab_size)
+        check_against_tokenizer(params, front_end)
         if deployment.mode == "static":
             _check_fits_a_shape(deployment, context, len(tokens), params)
 

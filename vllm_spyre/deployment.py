@@ -35,6 +35,7 @@ class ModelSpec:
     sliding_window: int | None = None
     fp8_weights: bool = False
     takes_images: bool = False
+    tower_parameters: int = 0  # beside `parameters`; the tower runs on the host, in fp32
     can_widen_heads: bool = False
 
 

@@ -55,7 +55,8 @@ def _weights(deployment: Deployment) -> int:
     embedding = model.vocab_size * model.hidden_size
     widening = (deployment.head_size - model.head_size) * model.hidden_size * model.layers
     widening *= 2 * (model.heads + model.kv_heads) // deployment.tensor_parallel
-    return weight_bytes(deployment) + (embedding + widening) * DTYPE_BYTES[deployment.dtype]
+    tower = 0 if deployment.follows_card else model.tower_parameters * FLOAT
+    return weight_bytes(deployment) + (embedding + widening) * DTYPE_BYTES[deployment.dtype] + tower
 
 
 def _activations(deployment: Deployment, tokens: int) -> int:
@@ -65,8 +66,8 @@ def _activations(deployment: Deployment, tokens: int) -> int:
 
 
 def _logits(deployment: Deployment, kept_rows: int, call_rows: int) -> int:
-    """The runner's buffer and the sampler's two, beside a call's own result and its scaled copy."""
-    return (3 * kept_rows + 2 * call_rows) * deployment.model.vocab_size * FLOAT
+    """The runner's buffer and the sampler's scratch, beside a call's result and its scaled copy."""
+    return (2 * kept_rows + 2 * call_rows) * deployment.model.vocab_size * FLOAT
 
 
 def _paged_workspace(deployment: Deployment) -> int:
@@ -78,7 +79,10 @@ def _paged_workspace(deployment: Deployment) -> int:
     attention = limits.max_tkv * (2 * limits.chunk_size + 4 * kv_width) * FLOAT
     kept_rows = max(limits.max_num_seqs * (1 + limits.max_drafts), BLOCK_SIZE)
     logits = _logits(deployment, kept_rows, max(limits.max_batch, BLOCK_SIZE))
-    return inputs + attention + logits + _activations(deployment, tokens)
+    model = deployment.model
+    keeps_images = model.takes_images and not deployment.follows_card  # else they are on the host
+    images = limits.max_model_len * model.hidden_size * FLOAT if keeps_images else 0
+    return inputs + attention + logits + images + _activations(deployment, tokens)
 
 
 def _static_workspace(deployment: Deployment, shape: StaticShape) -> int:

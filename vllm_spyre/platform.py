@@ -92,4 +92,4 @@ class SpyrePlatform(Platform):
 
         from vllm_spyre.admission import check_request
 
-        check_request(calling(InputProcessor).vllm_config, processed_inputs, params)
+        check_request(calling(InputProcessor), processed_inputs, params)

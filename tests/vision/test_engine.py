@@ -1,10 +1,12 @@
 """Image chats through whole engines, against transformers."""
 
 import itertools
+import shutil
 from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 from tests.support.engines import SMALL, greedy, make_llm, scheduler_of, worker_of
 from tests.vision.models import (
@@ -171,6 +173,15 @@ def test_the_probe_disturbs_nothing(engine):
     engine.check([large(), "a"])
     assert worker_of(engine.llm).probe_forward() is None
     engine.check([large(), "b"])
+
+
+@pytest.mark.parametrize("family", ["granite_vision", "mistral_3"])
+def test_a_checkpoint_saved_under_the_modules_names(request, family, tmp_path):
+    shutil.copytree(request.getfixturevalue(family), tmp_path, dirs_exist_ok=True)
+    network = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path)
+    network.save_pretrained(tmp_path, save_original_format=False)
+    assert b'"model.language_model.' in (tmp_path / "model.safetensors").read_bytes()
+    Engine(str(tmp_path), "eager").check([picture(20, 40), "What is this?"])
 
 
 def test_ministral_3_is_served_as_far_as_it_is_exact(tmp_path):

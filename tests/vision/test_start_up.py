@@ -21,7 +21,7 @@ config_of = transformers.AutoConfig.from_pretrained
 def test_the_spec_counts_every_stored_weight(granite_vision):
     spec = describe_vision_model(config_of(granite_vision))
     stored = load_file(Path(granite_vision, "model.safetensors"))
-    assert spec.parameters == sum(tensor.numel() for tensor in stored.values())
+    assert spec.parameters + spec.tower_parameters == sum(t.numel() for t in stored.values())
     assert (spec.takes_images, spec.checkpoint_dtype) == (True, "float16")
 
 

@@ -10,6 +10,7 @@ from vllm_spyre.config.static import resolve_static, sets_shapes
 from vllm_spyre.deployment import CARD_BACKENDS, FP8, Deployment, Mode, ModelSpec
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
+from vllm_spyre.memory import gib
 from vllm_spyre.profiles import find_profile
 from vllm_spyre.shapes import BLOCK_SIZE, Limits
 
@@ -17,6 +18,7 @@ logger = get_logger(__name__)
 
 CARD_HEAD_SIZE = 128
 PROCESS_BYTES = 2**30  # a worker's Python, torch and vLLM, before any model
+EMULATOR_BYTES_PER_PARAMETER = 6  # the host's fp16, and the emulated device's fp32
 KV_DTYPES = {"float16": "float16", "bfloat16": "bfloat16", "fp8": FP8, "fp8_e4m3": FP8}
 
 
@@ -63,9 +65,22 @@ def resolve(model: ModelSpec, flags: Flags, machine: Machine) -> Deployment:
 
         deployment = resolve_pooling(base, flags, settings, profile)
 
+    if backend == "emulator":
+        _warn_if_host_is_small(deployment, machine)
     if model.sliding_window and deployment.limits.max_model_len > model.sliding_window:
         select_attention(replace(needs, sliding_window=model.sliding_window), attention.name)
     return deployment
+
+
+def _warn_if_host_is_small(deployment: Deployment, machine: Machine) -> None:
+    """Not a refusal: `check` and `plan` size a card's deployment on any host."""
+    needed = EMULATOR_BYTES_PER_PARAMETER * deployment.model.parameters * deployment.engines_on_host
+    if needed > machine.free_memory:
+        logger.warning(
+            "Running this model on the emulator takes %s of host memory, and %s is free.",
+            gib(needed),
+            gib(machine.free_memory),
+        )
 
 
 def _backend(settings: envs.Settings, machine: Machine) -> tuple[str, str]:

@@ -14,6 +14,12 @@ from torch.serialization import LoadEndianness, set_default_load_endianness
 from vllm_spyre.errors import ConfigError
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+# transformers can save a vision model under its modules' names, in place of the published ones.
+_PUBLISHED_PREFIXES = {
+    "model.language_model.": "language_model.model.",
+    "lm_head.": "language_model.lm_head.",
+    "model.": "",
+}
 _DAMAGE = (SafetensorError, pickle.UnpicklingError, OSError, EOFError, RuntimeError, ValueError)
 
 
@@ -41,25 +47,27 @@ class Checkpoint:
     def __init__(self, folder: Path, prefix: str = "", names: Iterable[str] = MODEL_FILES) -> None:
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._prefix = prefix
-        self._files: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its key there
         self._pickled: dict[Path, dict[str, torch.Tensor]] = {}
+        stored = {}
         for file in _weight_files(folder, tuple(names)):
             with reading(file):
-                shapes = self._open(file)
-            for key, shape in shapes.items():
-                if key.startswith(prefix):
-                    self.shapes[key.removeprefix(prefix)] = shape
-                    self._files[key.removeprefix(prefix)] = file
+                stored |= {key: (file, shape) for key, shape in self._open(file).items()}
+        renamed = any(key.startswith("model.language_model.") for key in stored)
+        for key, (file, shape) in stored.items():
+            name = _published(key) if renamed else key
+            if name.startswith(prefix):
+                self.shapes[name.removeprefix(prefix)] = shape
+                self._places[name.removeprefix(prefix)] = file, key
 
     def read(self, key: str) -> torch.Tensor:
         """The tensor may be mapped from its file: copy it to keep it."""
-        file = self._files[key]
+        file, key = self._places[key]
         if file in self._pickled:
-            return self._pickled[file][self._prefix + key]
+            return self._pickled[file][key]
         # Mapped anew for each tensor, so that the pages read do not stay in the process.
         with reading(file), safe_open(file, "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(self._prefix + key)
+            tensor: torch.Tensor = tensors.get_tensor(key)
         return tensor
 
     def _open(self, file: Path) -> dict[str, tuple[int, ...]]:
@@ -72,6 +80,13 @@ class Checkpoint:
         pickled = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
         self._pickled[file] = pickled
         return {key: tuple(tensor.shape) for key, tensor in pickled.items()}
+
+
+def _published(key: str) -> str:
+    for new, old in _PUBLISHED_PREFIXES.items():
+        if key.startswith(new):
+            return old + key.removeprefix(new)
+    return key
 
 
 def _weight_files(folder: Path, names: tuple[str, ...]) -> list[Path]:

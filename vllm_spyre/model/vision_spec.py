@@ -37,7 +37,7 @@ def describe_vision_model(hf_config: PreTrainedConfig) -> ModelSpec:
     return replace(
         decoder,
         architecture=family.architecture,
-        parameters=decoder.parameters + tower.num_parameters(),
+        tower_parameters=tower.num_parameters(),
         takes_images=True,
     )
 
