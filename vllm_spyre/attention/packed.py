@@ -22,8 +22,8 @@ def attend(
     """Takes [1, heads, tokens, head size], and returns [1, tokens, heads, head size]."""
     lengths = input_lengths.tolist()
     inputs = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
-    parts = [scaled_dot_product_attention(*own, scale=scaling).transpose(1, 2) for own in inputs]
-    return torch.cat(parts, dim=1), None
+    parts = [scaled_dot_product_attention(q, k, v, scale=scaling) for q, k, v in inputs]
+    return torch.cat([part.transpose(1, 2) for part in parts], dim=1), None
 
 
 AttentionInterface.register(NAME, attend)
