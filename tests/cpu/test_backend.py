@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,12 +11,14 @@ import torch
 
 from tests.cpu.conftest import needs_kernels, threads
 from tests.support.decoders import last_logprobs, start_decoder
-from tests.support.reference import random_tokens, reference_logprobs
+from tests.support.reference import random_tokens, reference_logprobs, reference_model
 from tests.support.tiny_models import save_decoder
 from vllm_spyre.backend.cpu import compiler
 from vllm_spyre.backend.cpu.plan import Plan
 from vllm_spyre.backend.cpu.processor import processor
 from vllm_spyre.errors import DeviceError
+from vllm_spyre.model.inputs import chunk_inputs
+from vllm_spyre.shapes import chunk_layout
 
 SEQUENCES = [random_tokens(length) for length in (190, 66, 4)]
 GRANITE = {
@@ -99,10 +102,29 @@ def test_fillers_and_cached_tokens_write_nothing(decoder):
 
 
 @needs_kernels
-@pytest.mark.parametrize(("position", "blocks"), [(0, [10**6]), (256, [1] * 5)])
-def test_a_call_outside_the_cache_is_refused(decoder, position, blocks):
-    with pytest.raises(DeviceError, match="outside the KV cache"):
-        decoder.decode([1], [position], [blocks])
+@pytest.mark.parametrize(
+    ("token", "position", "blocks", "culprit"),
+    [
+        (1, 0, [10**6], "Blocks"),
+        (1, 256, [1] * 5, "Positions"),
+        (-1, 0, [1], "Tokens"),
+        (320, 0, [1], "Tokens"),
+    ],
+)
+def test_an_index_out_of_bounds_never_reaches_a_kernel(decoder, token, position, blocks, culprit):
+    with pytest.raises(DeviceError, match=culprit):
+        decoder.decode([token], [position], [blocks])
+
+
+@needs_kernels
+def test_embeddings_give_the_logits_of_their_tokens(tmp_path):
+    folder = save_decoder(tmp_path, "granite", torch.bfloat16, **GRANITE)
+    decoder = start(folder, dtype="bfloat16")
+    inputs = chunk_inputs(chunk_layout(0, 66, [1, 2], 128), SEQUENCES[1])
+    embeddings = reference_model(folder).get_input_embeddings()(inputs.tokens).detach()
+    from_ids = decoder._call(inputs).clone()
+    decoder.decode([1], [0], [[3]])
+    assert torch.equal(decoder._call(replace(inputs, tokens=embeddings)), from_ids)
 
 
 @pytest.mark.parametrize(

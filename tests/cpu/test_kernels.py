@@ -66,9 +66,16 @@ def test_gated_linear(rows, spread, seed):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_packed_weights_give_back_their_rows(dtype):
-    layer, ids = nn.Linear(9, 75, dtype=dtype), torch.randperm(75).view(3, 25)
-    assert torch.equal(PackedWeights([layer], Arena())[ids], layer.weight[ids])
+@quick
+@given(tokens=st.lists(st.integers(0, 74), min_size=1, max_size=30))
+@torch.no_grad()
+def test_embed(dtype, tokens):
+    table, ids = nn.Embedding(75, 9, dtype=dtype), torch.tensor([tokens])
+    packed, target = PackedWeights([table], Arena()), torch.empty(len(tokens), 9)
+    step = rowwise.embed(target, packed.panels, 3.0)
+    run_step(step, len(tokens), {"tokens": ids, "block_table": ids})
+    assert torch.equal(target, table(ids)[0].float() * 3)
+    assert torch.equal(packed[ids], table(ids))
 
 
 @pytest.mark.parametrize("size", [16, 96])

@@ -90,9 +90,16 @@ class CpuBackend(Backend):
 
     def _check_bounds(self, inputs: PagedInputs, blocks: int) -> None:
         """Kernels check no index, and so this stands between a bug and a stray write."""
-        position, block = inputs.position_ids.numpy().max(), inputs.block_table.numpy().max()
-        if position >= self.deployment.limits.max_model_len or block >= blocks:
-            raise DeviceError(f"Position {position} or block {block} lies outside the KV cache.")
+        checks = [
+            ("Position", inputs.position_ids, self.deployment.limits.max_model_len),
+            ("Block", inputs.block_table, blocks),
+        ]
+        if inputs.tokens.ndim == 2:
+            checks.append(("Token", inputs.tokens, self.deployment.model.vocab_size))
+        for name, indices, count in checks:
+            for row in indices.tolist():
+                if min(row) < 0 or max(row) >= count:
+                    raise DeviceError(f"{name}s {row} are not all between 0 and {count - 1}.")
 
 
 def _without_fillers(inputs: PagedInputs) -> PagedInputs:

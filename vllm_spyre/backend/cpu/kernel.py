@@ -33,7 +33,8 @@ class Field(IntEnum):
     WANTED_ROWS = auto()
     SEQUENCES = auto()
     TABLE_WIDTH = auto()
-    # The addresses of FMS's paged inputs.
+    # The addresses of the paged inputs.
+    TOKENS = auto()
     POSITION_IDS = auto()
     SLOT_MAPPING = auto()
     BLOCK_TABLE = auto()
@@ -61,6 +62,7 @@ class Job:
     def share(self, tasks: Index, one_by_one: bool = False) -> Iterator[Value]:
         """Loop over this thread's share of `tasks`. Afterwards all of them are done."""
         claimed, done = self.counters, self.counters + COUNTER_WORDS // 2
+        mine = Variable(0)
         with ir.until(lambda: _peek(claimed) >= tasks):
             # Long runs at first, which read memory in order. Short ones last, to finish together.
             fair = (tasks - _peek(claimed)) // (self[Field.THREADS] * 3 // 2)
@@ -68,7 +70,9 @@ class Job:
             start = _add(claimed, count)
             stop = ir.minimum(start + count, tasks)
             yield from ir.loop(start, stop)
-            _add(done, ir.maximum(stop - start, 0))
+            mine.set(mine.get() + ir.maximum(stop - start, 0))
+        with ir.when(mine.get() > 0):
+            _add(done, mine.get())
         spins = Variable(0)
         with ir.until(lambda: _peek(done) >= tasks):
             ir.call("llvm.x86.sse2.pause", ir.VOID)

@@ -17,7 +17,7 @@ from vllm_spyre.backend.cpu.memory import Pointer
 
 HEADER_WORDS = 16
 STEP_WORDS = 8  # the code, the field that holds its row count, and its tensors' addresses
-_PAGED_INPUTS = {field.name.lower(): field for field in Field if field >= Field.POSITION_IDS}
+_PAGED_INPUTS = {field.name.lower(): field for field in Field if field >= Field.TOKENS}
 _WALK = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 
 
@@ -39,7 +39,7 @@ class Launch:
     def __init__(
         self, steps: Steps, rows: int, wanted: int = 0, inputs: Mapping[str, Any] | None = None
     ) -> None:
-        """`inputs` has FMS's paged inputs by name, as contiguous int64 tensors."""
+        """`inputs` has the paged inputs by name, as contiguous int64 tensors."""
         self._held = steps, inputs
         self._words = words = np.zeros(HEADER_WORDS + len(steps.table) * COUNTER_WORDS, np.int64)
         words[Field.STEPS], words[Field.STEP_COUNT] = steps.table.ctypes.data, len(steps.table)

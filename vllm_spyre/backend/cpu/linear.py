@@ -17,6 +17,9 @@ from vllm_spyre.shapes import round_up
 
 BAND_BYTES = 320 * 1024  # of input rows, which stay in the L2 cache while all panels pass by
 PREFETCH_BYTES = 8192
+INTERLEAVED = torch.bfloat16  # see `Panel`
+
+Layer = nn.Linear | nn.Embedding
 
 
 class PackedWeights:
@@ -25,16 +28,16 @@ class PackedWeights:
     If `gated`, they are a gate and an up projection, and a panel holds one vector of each.
     """
 
-    def __init__(self, layers: Sequence[nn.Linear], memory: "Arena", gated: bool = False) -> None:
+    def __init__(self, layers: Sequence[Layer], memory: "Arena", gated: bool = False) -> None:
         self.gated = gated
-        self.depth = layers[0].in_features
-        self.width = sum(layer.out_features for layer in layers) // (2 if gated else 1)
+        self.depth = layers[0].weight.shape[1]
+        self.width = sum(len(layer.weight) for layer in layers) // (2 if gated else 1)
         vectors = self._as_vectors([layer.weight.detach() for layer in layers])
         count, _, lanes, depth = vectors.shape
         self.panels = memory.take(count, depth, 2 * lanes, dtype=vectors.dtype)
         self._by_vector().copy_(vectors)
         self.bias = None
-        if any(layer.bias is not None for layer in layers):
+        if any(getattr(layer, "bias", None) is not None for layer in layers):
             biases = [_bias_of(layer)[:, None] for layer in layers]
             self.bias = self._as_vectors(biases).contiguous()
 
@@ -57,7 +60,7 @@ class PackedWeights:
 
     def _by_vector(self) -> torch.Tensor:
         """A view of the panels as [panels, 2, lanes, depth]."""
-        if self.panels.dtype == torch.bfloat16:
+        if self.panels.dtype == INTERLEAVED:
             return self.panels.unflatten(2, (-1, 2)).permute(0, 3, 2, 1)
         return self.panels.unflatten(2, (2, -1)).permute(0, 2, 3, 1)
 
@@ -69,8 +72,9 @@ class PackedWeights:
         return _in_groups(whole, 2 * lanes).unflatten(1, (2, lanes))
 
 
-def _bias_of(layer: nn.Linear) -> torch.Tensor:
-    return torch.zeros(layer.out_features) if layer.bias is None else layer.bias.detach().float()
+def _bias_of(layer: Layer) -> torch.Tensor:
+    bias: torch.Tensor | None = getattr(layer, "bias", None)
+    return torch.zeros(len(layer.weight)) if bias is None else bias.detach().float()
 
 
 def _in_groups(matrix: torch.Tensor, size: int) -> torch.Tensor:
@@ -160,7 +164,7 @@ def linear(
         height = ir.ceil_div(job.rows, all_tiles)
         first, last = all_tiles * band // bands, all_tiles * (band + 1) // bands
         start = panels + index * (depth * width)
-        panel = Panel(start, depth, width, interleaved=panels.dtype == torch.bfloat16)
+        panel = Panel(start, depth, width, interleaved=panels.dtype == INTERLEAVED)
         # One tile prefetches just ahead of itself. Several fetch a part of the next panel each.
         pace = ir.ceil_div(width, last - first)
         lead = ir.select(last - first > 1, depth * width, PREFETCH_BYTES // panels.dtype.itemsize)

@@ -7,7 +7,7 @@ from fms.modules.head import LinearClassificationHead
 from torch import nn
 
 from vllm_spyre.backend.cpu.launch import run_step
-from vllm_spyre.backend.cpu.linear import Arena, PackedWeights, row_stride
+from vllm_spyre.backend.cpu.linear import Arena, Layer, PackedWeights, row_stride
 
 PLAIN_LINEARS = (nn.Linear, LinearClassificationHead)
 
@@ -46,8 +46,8 @@ class Packer:
             name: module for name, module in model.named_modules() if type(module) is nn.Embedding
         }
 
-    def pack(self, layers: Sequence[nn.Linear], gated: bool = False) -> PackedWeights:
-        """The layers lose their weights. An embedding that is tied to one reads the packed copy."""
+    def pack(self, layers: Sequence[Layer], gated: bool = False) -> PackedWeights:
+        """The layers lose their weights. An embedding that shares them reads the packed copy."""
         packed = PackedWeights(layers, self._memory, gated)
         for name, embedding in list(self._embeddings.items()):
             if embedding.weight is layers[0].weight:

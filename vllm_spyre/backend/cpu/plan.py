@@ -4,13 +4,15 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from torch import nn
 
 from vllm_spyre.backend.base import KVCache
-from vllm_spyre.backend.cpu import attention
+from vllm_spyre.backend.cpu import attention, rowwise
 from vllm_spyre.backend.cpu.fusion import Buffer, Cache, Columns, Fusion, Layers
 from vllm_spyre.backend.cpu.launch import Launch, Steps, Team
 from vllm_spyre.backend.cpu.linear import row_stride
 from vllm_spyre.backend.cpu.modules import Packer
+from vllm_spyre.errors import DeviceError
 from vllm_spyre.model.inputs import PagedInputs
 from vllm_spyre.shapes import BLOCK_SIZE, Limits
 from vllm_spyre.workspace import Workspace
@@ -19,7 +21,8 @@ from vllm_spyre.workspace import Workspace
 class Plan:
     """It takes the model's weights. Of the model, only the embedding can still be called."""
 
-    _steps: Steps
+    _from_ids: Steps
+    _from_embeddings: Steps
 
     def __init__(
         self, model: Any, fusion: Fusion, limits: Limits, workspace: Workspace, team: Team | None
@@ -33,7 +36,8 @@ class Plan:
             for each in call.arguments
             if isinstance(each, Layers)
         }
-        packer.widen_the_rest()
+        if isinstance(model.base_model.embedding, nn.Embedding):  # it was not tied to the head
+            packer.pack([model.base_model.embedding])
         buffers = _allocate(fusion, limits, workspace)
 
         def resolve(argument: Any) -> Any:
@@ -44,7 +48,7 @@ class Plan:
             return argument
 
         self._calls = [(call.kernel, [*map(resolve, call.arguments)]) for call in fusion.calls]
-        self._embed, self._input_scale = model.base_model.embedding, fusion.input_scale
+        self._table, self._input_scale = model.base_model.embedding.table.panels, fusion.input_scale
         self._embedded, self._logits = resolve(fusion.embedded), resolve(fusion.result)
 
     def __call__(self, inputs: PagedInputs, cache: KVCache) -> torch.Tensor:
@@ -53,17 +57,18 @@ class Plan:
             self._bind(cache)
         sequences, tokens = inputs.position_ids.shape
         rows, wanted = sequences * tokens, sequences * inputs.wanted
-        embedded = inputs.tokens if inputs.tokens.ndim == 3 else self._embed(inputs.tokens)
-        torch.mul(
-            embedded.flatten(0, 1).float(), self._input_scale, out=_last(self._embedded, rows)
-        )
-        logits = _last(self._logits, wanted)
-        launch = Launch(self._steps, rows, wanted, vars(inputs))
+        if rows > len(self._embedded) or wanted > min(rows, len(self._logits)):
+            raise DeviceError(f"Start-up did not allow for {rows} tokens and {wanted} logits.")
+        steps = self._from_ids
+        if inputs.tokens.ndim == 3:
+            steps = self._from_embeddings
+            self._embedded[-rows:].copy_(inputs.tokens.flatten(0, 1)).mul_(self._input_scale)
+        launch = Launch(steps, rows, wanted, vars(inputs))
         if self._team:
             launch.on_team(self._team)
         else:
             launch.on_torch_threads()
-        return logits
+        return self._logits[len(self._logits) - wanted :]
 
     def _bind(self, cache: KVCache) -> None:
         tensors = [tensor for layer in cache for tensor in layer]
@@ -75,12 +80,10 @@ class Plan:
         ]
         # Once the last keys are stored, nothing reads the rows whose logits are not wanted.
         stores = [index for index, call in enumerate(self._calls) if call[0] is attention.store]
-        self._steps, self._cache = Steps(steps, wanted_from=stores[-1] + 1), cache
-
-
-def _last(buffer: torch.Tensor, rows: int) -> torch.Tensor:
-    """Raises if there are too few, which a slice would not."""
-    return buffer.narrow(0, len(buffer) - rows, rows)
+        embed = rowwise.embed(self._embedded, self._table, self._input_scale)
+        self._from_ids = Steps([embed, *steps], wanted_from=stores[-1] + 2)
+        self._from_embeddings = Steps(steps, wanted_from=stores[-1] + 1)
+        self._cache = cache
 
 
 def _allocate(fusion: Fusion, limits: Limits, workspace: Workspace) -> dict[Buffer, torch.Tensor]:

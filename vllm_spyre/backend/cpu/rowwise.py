@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from vllm_spyre.backend.cpu import ir
 from vllm_spyre.backend.cpu.kernel import Field, Job, kernel
+from vllm_spyre.backend.cpu.linear import INTERLEAVED
 from vllm_spyre.backend.cpu.memory import Pointer, Rows
 from vllm_spyre.backend.cpu.processor import processor
 
@@ -48,3 +49,17 @@ def rotate(job: Job, source: Rows, target: Rows, table: Pointer, head_size: int)
             for start in ir.loop(column, source.width, head_size):
                 value = (source[row] + start).load(lanes)
                 (target[row] + start).store(ir.fma(value, cosines, value.shuffle(partners) * sines))
+
+
+@kernel
+def embed(job: Job, target: Rows, panels: Pointer, scale: float) -> None:
+    """Look each token up in a table that is packed as a linear layer's weights are."""
+    lanes = processor().lanes
+    for row in _shared_rows(job):
+        token = job.per_row(Field.TOKENS)[row]
+        panel, place = token // (2 * lanes), token % (2 * lanes)
+        if panels.dtype == INTERLEAVED:
+            place = place % lanes * 2 + place // lanes
+        start = panels + panel * (target.width * 2 * lanes) + place
+        for column in ir.loop(0, target.width):
+            (target[row] + column).store(start[column * (2 * lanes)] * scale)
