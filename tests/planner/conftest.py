@@ -1,4 +1,6 @@
 import json
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
 
 import pytest
 import transformers
@@ -26,18 +28,22 @@ def granite_8b(tmp_path_factory):
 
 
 @pytest.fixture
-def command(tmp_path, capsys):
+def command(tmp_path):
     """Run `vllm-spyre plan` on rows of (prompt, output[, arrival]). Gives status, out and err."""
 
     def run(model, rows, flags="", env=None):
         header = ("prompt_tokens", "output_tokens", "timestamp")[: len(rows[0])]
         trace = tmp_path / "trace.csv"
         trace.write_text("\n".join(",".join(map(str, row)) for row in [header, *rows]))
-        capsys.readouterr()
-        # Or vLLM would go on logging to this test's stream after it is closed.
-        with variables(env={"VLLM_CONFIGURE_LOGGING": "0", **(env or {})}):
+        # Or vLLM would go on logging to this test's stream ever after.
+        env = {"VLLM_CONFIGURE_LOGGING": "0", **(env or {})}
+        with (
+            variables(env=env),
+            redirect_stdout(StringIO()) as out,
+            redirect_stderr(StringIO()) as err,
+        ):
             status = main(["plan", model, "--trace", str(trace), *flags.split()])
-        return status, *capsys.readouterr()
+        return status, out.getvalue(), err.getvalue()
 
     return run
 

@@ -35,7 +35,7 @@ def test_a_trace_as_people_save_it(tmp_path, form):
 
 
 def test_bare_pairs_need_no_header(tmp_path):
-    assert read(tmp_path, b"10, 2\n30, 4\n") == [Entry(10, 2), Entry(30, 4)]
+    assert read(tmp_path, b"# lengths\n10, 2\n3.0e+01, 4\n") == [Entry(10, 2), Entry(30, 4)]
 
 
 def test_what_is_not_used_is_not_read(tmp_path):
@@ -51,6 +51,8 @@ def test_what_is_not_used_is_not_read(tmp_path):
         (b"prompt,output,prompt\n1,2,3\n", "line 1: two columns are called prompt"),
         (b"prompt,output\n1,2\n\n3\n", "line 4: the output length is missing"),
         (b"prompt,output\n-1,2\n", "line 2: the prompt length is '-1'"),
+        (b"prompt,output\n#DIV/0!,2\n", "line 2: the prompt length is '#DIV/0!'"),
+        (b"id,prompt,output\na,1,2\nTotal,1,2\n", "line 3: the row 'Total' is no request"),
         (b"prompt,output\n1.234,2\n", "line 2: the prompt length is '1.234'"),
         (b"prompt,output\n1,234,2\n", "line 2: it has 3 cells"),
         (b'{"prompt": 1, "output": 2}\n{"prompt": 1,\n', "line 2: it is not one whole JSON object"),

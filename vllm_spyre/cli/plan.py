@@ -177,6 +177,6 @@ def _suggest(
     command = " ".join([*best.choice.variable_words, *serve, *best.choice.flag_words])
     data = {**asdict(best.choice), "command": command, "report": asdict(best.report)}
     return data, (
-        f"Settings tried on the first {len(sample):,} requests:\n{search.table(best)}\n\n"
+        f"The cheapest settings for the first {len(sample):,} requests:\n{search.table(best)}\n\n"
         f"Use, beside any other flags and variables that you gave:\n  {command}"
     )

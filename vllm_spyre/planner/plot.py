@@ -10,7 +10,7 @@ from vllm_spyre.planner.replay import Record
 from vllm_spyre.planner.report import step_columns
 from vllm_spyre.shapes import Limits
 
-SLICES = 240
+SLICES = 120
 
 
 def check_destination(path: Path) -> None:
@@ -51,7 +51,7 @@ def save_plot(record: Record, limits: Limits, title: str, path: Path) -> None:
     wasted = steps["padded_tokens"] - steps["tokens"]
     for label, chosen in (("of prefill tokens", is_prefill), ("of KV tokens read", is_decode)):
         share = ratio(wasted * chosen, steps["padded_tokens"] * chosen)
-        padding.plot(middles, 100 * share, label=label)
+        padding.plot(middles, 100 * share, marker=".", label=label)
     padding.set(ylabel="Padding (%)", ylim=(0, 100))
     queue.plot(middles, mean("waiting"), label="requests waiting")
     queue.set(ylabel="Queue", xlabel="Modelled seconds", xlim=(0, edges[-1]))

@@ -16,6 +16,7 @@ from vllm_spyre.shapes import BLOCK_SIZE, Limits, StaticShape, round_up
 CHUNK_SIZES = (512, 1024, 2048, 4096)  # the range that IBM advises
 BATCHES_IN_FLIGHT = (0.5, 1, 2, 3, 4)
 MOST_SHAPES = 3
+TABLE_ROWS = 10
 WORTHWHILE = 1.02  # a smaller saving is not worth longer gaps, or another shape to compile
 
 
@@ -100,7 +101,8 @@ class Search:
         return best
 
     def table(self, best: Trial) -> str:
-        trials = [trial for trial in self._tried.values() if trial]
+        trials = sorted(filter(None, self._tried.values()), key=lambda trial: trial.seconds)
+        trials = trials[: max(TABLE_ROWS, trials.index(best) + 1)]
         width = max(len(trial.label) for trial in trials)
         lines = [f"  {'Modelled':{width}}  {'card time':>10}  p99 first token  p99 token gap"]
         lines += [

@@ -30,6 +30,7 @@ DELIMITERS = ",;\t|"
 HEADER_WITHIN = 20  # lines, so that a title may stand above it
 # 1234, 1234.0, 1,234 or 1 234. Not 1.234, which may be a fraction.
 _WHOLE = re.compile(r"\+?(\d+)(?:[.,]0{1,2})?|([1-9]\d{0,2}(?:[,'_\s]\d{3})+)(?:\.0{1,2})?")
+_EXPONENT = re.compile(r"\d+(\.\d+)?[eE]\+?\d{1,2}")
 _BOMS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _NEEDS = (
     f"It needs a prompt length ({', '.join(PROMPT_NAMES[:3])}) and an output length "
@@ -89,13 +90,14 @@ def _rows(lines: Iterator[tuple[int, str]]) -> Iterator[_Row]:
     line, text = top[0]
     for delimiter in DELIMITERS:
         cells = _cells(text, delimiter)
-        if len(cells) == 2 and all(map(_WHOLE.fullmatch, cells)):  # bare pairs need no header
+        if len(cells) == 2 and all(cell[:1].isdigit() for cell in cells):  # bare pairs
             return _csv_rows(chain(top, filled), delimiter, line, ["prompt", "output"])
     raise _BadLine(line, f"{text.strip()[:60]!r} is no header of a CSV trace. {_NEEDS}")
 
 
 def _is_blank(text: str) -> bool:
-    return not text.strip(DELIMITERS + ' "\r\n\x1a') or text.lstrip().startswith("#")
+    """Comments count too, but not a spreadsheet's #DIV/0!."""
+    return not text.strip(DELIMITERS + ' "\r\n\x1a') or text.startswith(("# ", "//", "```"))
 
 
 def _cells(text: str, delimiter: str) -> list[str]:
@@ -116,6 +118,8 @@ def _csv_rows(
             raise _BadLine(line, f"{error}. Look for a quote that is not closed.") from None
         if cells == names:  # files that were joined repeat their header
             continue
+        if cells[0].lower() in ("total", "sum", "mean", "average"):
+            raise _BadLine(line, f"the row {cells[0]!r} is no request. Remove it.")
         if any(cells[len(names) :]):
             raise _BadLine(line, f"it has {len(cells)} cells, and the header has {len(names)}.")
         yield _pick(line, dict(zip(names, cells, strict=False)), columns)
@@ -171,7 +175,10 @@ def _entry(row: _Row, timed: bool) -> Entry:
 def _length(line: int, name: str, value: Any) -> int:
     if value in (None, ""):
         raise _BadLine(line, f"the {name} length is missing.")
-    match = _WHOLE.fullmatch(str(value).strip())
+    text = str(value).strip()
+    if _EXPONENT.fullmatch(text):  # as numpy and spreadsheets write numbers
+        text = str(float(text))
+    match = _WHOLE.fullmatch(text)
     if match is None:
         shown = repr(value)[:40]
         raise _BadLine(line, f"the {name} length is {shown}, not a count of tokens like 1234.")
@@ -179,9 +186,9 @@ def _length(line: int, name: str, value: Any) -> int:
 
 
 def _seconds(row: _Row) -> float:
-    fix = "Give seconds or a time like 2025-01-31 09:30:00, or use --arrivals at-once."
+    fix = "Give `timestamp` in seconds or as 2025-01-31 09:30:00, or use --arrivals at-once."
     if row.arrival in (None, ""):
-        raise _BadLine(row.line, f"the arrival time is missing. In a column `timestamp`: {fix}")
+        raise _BadLine(row.line, f"the arrival time is missing. {fix}")
     text = str(row.arrival).strip()
     if re.fullmatch(r"[+-]?\d*[.,]?\d+([eE][+-]?\d{1,2})?", text):
         seconds = float(text.replace(",", ".")) / row.ticks_per_second
