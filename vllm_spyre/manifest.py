@@ -92,7 +92,7 @@ def manifest_of(
         "static_shapes": ", ".join(sorted(map(str, limits.static_shapes))),
         **{name: value for name, value in variables.items() if name.startswith("VLLM_DT_")},
     }
-    built_with = {**installed_versions(), "lora_adapter": settings.lora_adapter}
+    built_with: Fields = {**installed_versions(), "lora_adapter": settings.lora_adapter}
     return Manifest(FILE_VERSION, dict(_flatten(programs)), built_with)
 
 

@@ -1,6 +1,7 @@
 """Asks an engine, and measures how far one answer lies from another."""
 
 from math import exp, inf, isfinite
+from typing import Any
 
 import torch
 from vllm import CompletionOutput, PoolingParams, SamplingParams
@@ -21,7 +22,7 @@ def ask(engine: LLMEngine, case: Case) -> list[Answer]:
         for number, request in enumerate(wave):
             prompt = {"type": "token", "prompt_token_ids": request.prompt}
             engine.add_request(str(number), prompt, _parameters(request, task))
-        finished = {}
+        finished: dict[str, Any] = {}
         while engine.has_unfinished_requests():
             finished |= {output.request_id: output for output in engine.step() if output.finished}
         for number, request in enumerate(wave):
