@@ -37,6 +37,7 @@ class ModelSpec:
     takes_images: bool = False
     tower_parameters: int = 0  # beside `parameters`; the tower runs on the host, in fp32
     can_widen_heads: bool = False
+    longest_input: int = 0  # of an encoder: what its position table holds
 
 
 @dataclass(frozen=True)

@@ -51,8 +51,9 @@ def weight_bytes(deployment: Deployment) -> int:
 
 def _weights(deployment: Deployment) -> int:
     model = deployment.model
-    # The embedding is not sharded, and a head that is tied to it may be a copy.
-    embedding = model.vocab_size * model.hidden_size
+    # Neither the embedding nor the head is sharded or FP8, and a tied head may be a copy.
+    copies = 2 if deployment.tensor_parallel > 1 or model.fp8_weights else 1
+    embedding = copies * model.vocab_size * model.hidden_size
     widening = (deployment.head_size - model.head_size) * model.hidden_size * model.layers
     widening *= 2 * (model.heads + model.kv_heads) // deployment.tensor_parallel
     tower = 0 if deployment.follows_card else model.tower_parameters * FLOAT

@@ -157,6 +157,14 @@ def test_an_fp8_cache_at_least_halves_the_hosts():
     )
 
 
+@pytest.mark.parametrize(("backend", "kv_dtype"), [("emulator", "float16"), ("cpu", "float32")])
+def test_a_static_cache_holds_what_the_layers_compute(backend, kv_dtype):
+    deployment = deploy(backend=backend, env=STATIC)
+    assert (deployment.attention, deployment.kv_dtype) == ("sdpa", kv_dtype)
+    with pytest.raises(ConfigError, match="--kv-cache-dtype bfloat16"):
+        deploy(backend=backend, env=STATIC, kv_cache_dtype="bfloat16")
+
+
 def test_static_shapes_take_defaults_for_unset_lists():
     assert deploy(env=STATIC).limits.static_shapes == (
         StaticShape(64, 20, 1),

@@ -8,7 +8,6 @@ from vllm_spyre.deployment import Deployment
 from vllm_spyre.envs import Settings
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
-from vllm_spyre.model.encoder_spec import EncoderSpec
 from vllm_spyre.profiles import Profile
 from vllm_spyre.shapes import BLOCK_SIZE, StaticShape, round_up
 
@@ -23,7 +22,6 @@ MAX_NUM_SEQS = 128
 def resolve_pooling(
     base: Deployment, flags: Flags, settings: Settings, profile: Profile | None
 ) -> Deployment:
-    _screen_decoder_settings(base, flags, settings)
     longest = _longest_input(base, flags)
     if settings.warmup_prompt_lens or settings.warmup_batch_sizes:
         shapes, source = _shapes_asked_for(settings, longest), "VLLM_SPYRE_WARMUP_*"
@@ -49,10 +47,10 @@ def resolve_pooling(
     return replace(deployment, limits=limits, sources=sources)
 
 
-def _screen_decoder_settings(base: Deployment, flags: Flags, settings: Settings) -> None:
+def screen_decoder_settings(flags: Flags, settings: Settings) -> None:
     refused = {
         "--tensor-parallel-size": (
-            base.tensor_parallel > 1,
+            flags.tensor_parallel_size > 1,
             "an encoder runs on one card; use --data-parallel-size",
         ),
         "--kv-cache-dtype": (flags.kv_cache_dtype, "an encoder has no KV cache"),
@@ -71,7 +69,6 @@ def _screen_decoder_settings(base: Deployment, flags: Flags, settings: Settings)
 
 def _longest_input(base: Deployment, flags: Flags) -> int:
     """vLLM's own figure may count the positions that RoBERTa keeps for padding."""
-    assert isinstance(base.model, EncoderSpec)
     most = base.model.longest_input
     if base.follows_card:
         most = min(most, CARD_MAX_CONTEXT)

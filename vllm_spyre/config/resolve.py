@@ -6,6 +6,7 @@ from vllm_spyre import envs
 from vllm_spyre.attention.selection import Needs, select_attention
 from vllm_spyre.config.choices import Flags, Machine
 from vllm_spyre.config.continuous import resolve_continuous
+from vllm_spyre.config.pooling import resolve_pooling, screen_decoder_settings
 from vllm_spyre.config.static import resolve_static, sets_shapes
 from vllm_spyre.deployment import CARD_BACKENDS, FP8, Deployment, Mode, ModelSpec
 from vllm_spyre.errors import ConfigError
@@ -28,6 +29,8 @@ def resolve(model: ModelSpec, flags: Flags, machine: Machine) -> Deployment:
         logger.warning("%s has no effect: %s.", variable, reason)
     backend, backend_source = _backend(settings, machine)
     mode = _mode(settings, flags)
+    if mode == "pooling":
+        screen_decoder_settings(flags, settings)
     _check_tensor_parallel(model, flags.tensor_parallel_size)
 
     dtype = _dtype(backend, model, flags)
@@ -35,7 +38,7 @@ def resolve(model: ModelSpec, flags: Flags, machine: Machine) -> Deployment:
         backend=backend,
         mode=mode,
         dtype=dtype,
-        kv_dtype=_kv_dtype(backend, model, flags),
+        kv_dtype=_kv_dtype(backend, mode, dtype, model, flags),
         head_size=_head_size(backend, mode, model),
         block_size=flags.block_size or BLOCK_SIZE,
     )
@@ -61,8 +64,6 @@ def resolve(model: ModelSpec, flags: Flags, machine: Machine) -> Deployment:
     elif mode == "static":
         deployment = resolve_static(base, flags, settings, profile)
     else:
-        from vllm_spyre.config.pooling import resolve_pooling
-
         deployment = resolve_pooling(base, flags, settings, profile)
 
     if backend == "emulator":
@@ -138,13 +139,17 @@ def _dtype(backend: str, model: ModelSpec, flags: Flags) -> str:
     return "float16"
 
 
-def _kv_dtype(backend: str, model: ModelSpec, flags: Flags) -> str | None:
+def _kv_dtype(backend: str, mode: Mode, dtype: str, model: ModelSpec, flags: Flags) -> str | None:
+    """None leaves it to the attention variant."""
+    # Only a paged cache has a format of its own. The others keep what the layers compute.
+    computed = None if mode == "continuous" else "float32" if backend == "cpu" else dtype
     if flags.kv_cache_dtype is None:
-        return FP8 if model.fp8_weights and backend in CARD_BACKENDS else None
-    if flags.kv_cache_dtype not in KV_DTYPES:
+        return FP8 if model.fp8_weights and backend in CARD_BACKENDS else computed
+    served = [name for name, kind in KV_DTYPES.items() if kind == FP8 or computed in (None, kind)]
+    if flags.kv_cache_dtype not in served:
         raise ConfigError(
-            f"--kv-cache-dtype {flags.kv_cache_dtype} cannot be served. "
-            f"Use auto, {', '.join(KV_DTYPES)}."
+            f"--kv-cache-dtype {flags.kv_cache_dtype} cannot be served with {mode} batching. "
+            f"Use auto, {', '.join(served)}."
         )
     return KV_DTYPES[flags.kv_cache_dtype]
 

@@ -6,11 +6,11 @@ from vllm_spyre.memory import gib, memory_budget
 
 def summarise(deployment: Deployment) -> str:
     """Each limit, and where it came from."""
-    lines = [f"{name}: {value} ({source})" for name, value, source in choices(deployment)] + [
-        f"attention: {deployment.attention}",
-        f"dtype: {deployment.dtype} weights, {deployment.kv_dtype} KV cache",
-        f"memory for each rank: {memory_budget(deployment)} of {gib(deployment.memory)}",
-    ]
+    lines = [f"{name}: {value} ({source})" for name, value, source in choices(deployment)]
+    lines.append(f"weights: {deployment.dtype}")
+    if deployment.mode != "pooling":
+        lines.append(f"attention: {deployment.attention}, with a {deployment.kv_dtype} KV cache")
+    lines.append(f"memory for each rank: {memory_budget(deployment)} of {gib(deployment.memory)}")
     return "\n  ".join([f"Spyre limits for {deployment.mode} batching:", *lines])
 
 

@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from vllm.config import CompilationMode, VllmConfig
 
+from vllm_spyre.attention.spyre_fp8_extra import require_fp8_extra
 from vllm_spyre.config.choices import Flags, Machine
 from vllm_spyre.config.engine_flags import GIVEN_KEY
 from vllm_spyre.config.resolve import resolve
 from vllm_spyre.config.summary import summarise
 from vllm_spyre.config.vision import configure_images, within_exact_context
-from vllm_spyre.deployment import Deployment
+from vllm_spyre.deployment import FP8, Deployment
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
 from vllm_spyre.model.describe import describe_model
+from vllm_spyre.model.quantization import check_card_scheme, fp8_scheme
 
 logger = get_logger(__name__)
 
@@ -35,6 +37,7 @@ def configure(config: VllmConfig) -> None:
         if model.takes_images:
             flags = within_exact_context(flags, config.model_config.hf_config)
         deployment = resolve(model, flags, Machine.here(os.environ))
+        _check_card_fp8(config, deployment)
         logger.info("%s", summarise(deployment))
         config.additional_config = dict(config.additional_config)
         deployment.store_in(config.additional_config)
@@ -104,6 +107,16 @@ def _refuse_unserved(config: VllmConfig) -> None:
                 "combined: vLLM can then cache a block that was never finished. "
                 "Add --no-enable-prefix-caching."
             )
+
+
+def _check_card_fp8(config: VllmConfig, deployment: Deployment) -> None:
+    """The worker would find these out too, but only after the download."""
+    if not deployment.follows_card:
+        return
+    if scheme := fp8_scheme(config.model_config.hf_config):
+        check_card_scheme(scheme)
+    elif deployment.kv_dtype == FP8:
+        require_fp8_extra()
 
 
 def _write(config: VllmConfig, deployment: Deployment) -> None:

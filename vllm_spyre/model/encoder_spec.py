@@ -1,6 +1,5 @@
 """The encoders that we serve, judged from a config alone, before any weights are fetched."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vllm_spyre.deployment import ModelSpec
@@ -14,13 +13,6 @@ ENCODERS = {
     "roberta": ("RobertaModel", "RobertaForMaskedLM", "RobertaForSequenceClassification"),
     "xlm-roberta": ("XLMRobertaModel", "XLMRobertaForSequenceClassification"),
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class EncoderSpec(ModelSpec):
-    """Only start-up needs the extra field, so a stored deployment holds a plain ModelSpec."""
-
-    longest_input: int  # that the position table holds
 
 
 def first_position(config: "PreTrainedConfig") -> int:
@@ -37,12 +29,12 @@ def takes_token_types(config: "PreTrainedConfig") -> bool:
     return is_classifier(config) and config.type_vocab_size > 1
 
 
-def describe_encoder(hf_config: "PreTrainedConfig") -> EncoderSpec:
+def describe_encoder(hf_config: "PreTrainedConfig") -> ModelSpec:
     """Raises ConfigError for a model that we would not run as its authors do."""
     architecture = _architecture(hf_config)
     if faults := _unsupported_features(hf_config):
         raise ConfigError(f"This {architecture} model cannot be served: {'; '.join(faults)}.")
-    return EncoderSpec(
+    return ModelSpec(
         architecture=architecture,
         layers=hf_config.num_hidden_layers,
         hidden_size=hf_config.hidden_size,

@@ -7,6 +7,7 @@ from vllm.config import VllmConfig
 from vllm_spyre import download
 from vllm_spyre.backend.base import Backend
 from vllm_spyre.backend.stagger import in_turns
+from vllm_spyre.model.encoder import load_encoder
 from vllm_spyre.model.loading import load_decoder
 from vllm_spyre.model.paged_decoder import PagedDecoder
 from vllm_spyre.model.vision_decoder import VisionDecoder
@@ -15,6 +16,7 @@ from vllm_spyre.model.vision_tower import DECODER_PREFIX, VisionTower
 from vllm_spyre.runner.base import ModelRunner
 from vllm_spyre.runner.continuous import ContinuousRunner
 from vllm_spyre.runner.multimodal import VisionRunner
+from vllm_spyre.runner.pooling import PoolingRunner
 from vllm_spyre.runner.static import StaticRunner
 
 
@@ -23,9 +25,6 @@ def create_runner(config: VllmConfig, backend: Backend) -> tuple[ModelRunner, to
     hf_config = config.model_config.hf_config
     folder = download.weights_folder(config)
     if deployment.mode == "pooling":
-        from vllm_spyre.model.encoder import load_encoder
-        from vllm_spyre.runner.pooling import PoolingRunner
-
         encoder = load_encoder(folder, hf_config, deployment)
         return PoolingRunner(config, encoder, backend), encoder
 
