@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import transformers
 
 from tests.support.engines import static_shapes
 from vllm_spyre.errors import ConfigError
@@ -66,6 +67,12 @@ def test_it_plans_for_the_card_whatever_the_back_end(granite_8b, plan):
     expected = plan(granite_8b, chats(12), "-tp 4")
     for variable in ("VLLM_SPYRE_DYNAMO_BACKEND", "SENDNN_INFERENCE_DYNAMO_BACKEND"):
         assert plan(granite_8b, chats(12), "-tp 4", {variable: "sendnn"}) == expected
+
+
+def test_a_vision_model_is_planned_without_its_processor(plan, tmp_path):
+    config = transformers.Mistral3Config(architectures=["Mistral3ForConditionalGeneration"])
+    config.save_pretrained(tmp_path)
+    assert counts(plan(str(tmp_path), [(600, 2)], "-tp 4")) == (2, 1, 640)
 
 
 def test_a_queue_deeper_than_the_scheduler_sees_is_replayed_whole(granite_8b, plan):

@@ -95,7 +95,10 @@ def _card_config(args: argparse.Namespace, choice: Choice, hush: int) -> VllmCon
     logging.disable(logging.NOTSET if "log_level" in args else hush)
     try:
         with _settings({f"{envs.PREFIX}DYNAMO_BACKEND": "emulator", **choice.variables}):
-            return engine_config(args, skip_tokenizer_init=True, **choice.flags)
+            # A vision model's processor would need the tokenizer, and a trace has no images.
+            return engine_config(
+                args, skip_tokenizer_init=True, language_model_only=True, **choice.flags
+            )
     finally:
         logging.disable(logging.NOTSET)
 
