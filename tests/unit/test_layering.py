@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "config": {"attention", "model", "profiles"},
     "versions": set(),
     "manifest": {"backend", "versions"},
-    "metrics": {"backend", "config"},
+    "metrics": {"backend", "runner"},
     "pooling_validation": {"model"},
     "admission": {"pooling_validation", "sampling"},
     "runner": {"backend", "download", "model", "pooling_validation", "sampling"},
