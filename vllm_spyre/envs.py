@@ -79,7 +79,7 @@ class Settings:
         None, _sizes, "The batch size of each static or pooling shape."
     )
     cp_interleave_steps: bool = _setting(
-        True, _boolean, "Run a decode step between two prefill chunks. With 0, prefills go first."
+        True, _boolean, "Run decode steps between prefill chunks. With 0, prefills go first."
     )
     attention: str | None = _setting(
         None, str, "An attention variant to use in place of the first one that fits."

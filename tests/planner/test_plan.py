@@ -137,7 +137,7 @@ def test_the_text_labels_what_is_modelled_and_the_plot_has_three_panels(
 
 def test_a_plot_without_matplotlib_names_the_extra(granite_8b, command, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "vllm-spyre[plot]" in command(granite_8b, [(10, 2)], "--plot schedule.png")[2]
+    assert "pip install matplotlib" in command(granite_8b, [(10, 2)], "--plot schedule.png")[2]
 
 
 @pytest.mark.parametrize(

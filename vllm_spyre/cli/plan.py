@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.plot:
         if find_spec("matplotlib") is None:
-            raise ConfigError("--plot needs matplotlib. Run: pip install 'vllm-spyre[plot]'")
+            raise ConfigError("--plot needs matplotlib. Run: pip install matplotlib")
         from vllm_spyre.planner import plot
 
         plot.check_destination(args.plot)
