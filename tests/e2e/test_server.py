@@ -40,7 +40,8 @@ def traces(tmp_path_factory):
 def server(traces):
     profiler = json.dumps({"profiler": "torch", "torch_profiler_dir": str(traces)})
     tools = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    with serve(SMOLLM, *tools, "--profiler-config", profiler) as server:
+    as_users_do = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    with serve(SMOLLM, *tools, "--profiler-config", profiler, env=as_users_do) as server:
         yield server
 
 

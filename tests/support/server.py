@@ -63,7 +63,8 @@ class Server:
 @contextmanager
 def serve(model, *flags, backend=None, env=None, wait=True):
     port = free_port()
-    environ = {**os.environ, **(env or {})}
+    # Forked, since each spawned process spends seconds on importing vLLM again.
+    environ = {**os.environ, "VLLM_WORKER_MULTIPROC_METHOD": "fork", **(env or {})}
     environ.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
     if backend:
         environ["VLLM_SPYRE_DYNAMO_BACKEND"] = backend
