@@ -133,7 +133,7 @@ def test_precompiled_decoders(installed, one_layer, tmp_path):
     with pytest.raises(ConfigError, match="needs the graph cache"):
         Rig(one_layer, backend="sendnn", settings=PRECOMPILED)
     os.environ.update(TORCH_SENDNN_CACHE_ENABLE="1", TORCH_SENDNN_CACHE_DIR=str(tmp_path))
-    with pytest.raises(ConfigError, match="holds neither pre_compiled_cache_catalog"):
+    with pytest.raises(ConfigError, match="is empty"):
         Rig(one_layer, backend="sendnn", settings=PRECOMPILED)
     (tmp_path / "model_compile.log.json").write_text("{}")
     with pytest.raises(ConfigError, match=r"graph cache has no program.*MAX_BATCH_SIZE=4"):

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,6 +79,9 @@ def test_a_decoder(cli, model, tmp_path, compiler_writes, log):
 
     start(shutil.copytree(model, str(tmp_path / "elsewhere")), cache, **engines.SMALL)
     assert "was precompiled for this deployment" in log.text
+    sys.modules.pop("torch_sendnn")
+    env = {"TORCH_SENDNN_CACHE_ENABLE": "1", "TORCH_SENDNN_CACHE_DIR": str(cache), **forbidden}
+    assert cli("check", model, *SMALL, backend="sendnn", env=env)[0] == 0
 
     with pytest.raises(ValueError) as refusal:
         start(model, cache, **engines.SMALL | {"max_num_seqs": 8})

@@ -21,7 +21,6 @@ from vllm_spyre.log import get_logger
 logger = get_logger(__name__)
 
 PACKAGE = "torch_sendnn"
-CACHE_CATALOGS = ("pre_compiled_cache_catalog.json", "model_compile.log.json")
 LIMITS = (
     "VLLM_DT_MAX_CONTEXT_LEN",
     "VLLM_DT_MAX_BATCH_SIZE",
@@ -111,10 +110,10 @@ def _require_graph_cache() -> None:
             "VLLM_SPYRE_REQUIRE_PRECOMPILED_DECODERS needs the graph cache. Set "
             "TORCH_SENDNN_CACHE_ENABLE=1, and TORCH_SENDNN_CACHE_DIR to the precompiled programs."
         )
-    if not any(Path(folder, name).is_file() for name in CACHE_CATALOGS):
+    if not any(Path(folder).glob("*")):
         raise ConfigError(
             f"VLLM_SPYRE_REQUIRE_PRECOMPILED_DECODERS is set, but TORCH_SENDNN_CACHE_DIR={folder} "
-            f"holds neither {' nor '.join(CACHE_CATALOGS)}. Point it at a precompiled cache."
+            "is empty. Point it at a precompiled cache, or fill it with `vllm-spyre precompile`."
         )
 
 
