@@ -56,6 +56,8 @@ class GenerationRunner(ModelRunner):
             drafts = {row.request.id: row.drafts for row in self._rows if row.drafts}
             sampled = self._sampler.sample(ids, self._logits, drafts, grammar)
             output.sampled_token_ids, output.logprobs = sampled.tokens, sampled.logprobs
+            if sampled.dead_ends:  # a count of 0 tells the scheduler that the model did no wrong
+                output.num_nans_in_logits = dict.fromkeys(sampled.dead_ends, 0)
         if self._has_peers:
             message = [output.sampled_token_ids]
             dist.broadcast_object_list(message, src=0)

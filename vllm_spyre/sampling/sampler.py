@@ -35,6 +35,7 @@ class Sampled:
     # For each request, its accepted drafts and one more token; or nothing, if it failed.
     tokens: list[list[int]]
     logprobs: LogprobsLists | None
+    dead_ends: list[str]  # those of the failed requests whose own settings are at fault
 
 
 @dataclass(slots=True)
@@ -53,10 +54,15 @@ class _Reply:
     tokens: list[int]
     # One for each token, if the request wants logprobs.
     scores: list[Scores]
+    is_dead_end: bool = False
 
 
 class _NoChoiceError(Exception):
     """A row of logits offers no token."""
+
+
+class _DeadEndError(_NoChoiceError):
+    """The logits were sound, but the request's settings leave no token."""
 
 
 class Sampler:
@@ -119,7 +125,8 @@ class Sampler:
                         bitmasks.get(request_id),
                     )
                 )
-        return Sampled([reply.tokens for reply in replies], _logprobs_lists(replies))
+        dead_ends = [i for i, reply in zip(request_ids, replies, strict=True) if reply.is_dead_end]
+        return Sampled([reply.tokens for reply in replies], _logprobs_lists(replies), dead_ends)
 
     def propose(self, request_id: str) -> list[int]:
         """Drafts for the request's next step."""
@@ -186,6 +193,7 @@ class Sampler:
                     break
         except _NoChoiceError as error:
             logger.error("Request %s has no next token: %s.", request_id, error)
+            reply.is_dead_end = isinstance(error, _DeadEndError) and not reply.tokens
         except Exception:
             logger.exception("Request %s failed in sampling.", request_id)
         return reply
@@ -206,7 +214,7 @@ class Sampler:
         token = _best_remaining(row) if request.rules or bitmask is not None else favourite
         if request.seed is not None:
             if not math.isfinite(row[token] / np.float32(params.temperature)):
-                raise _NoChoiceError("its logits overflow at its temperature")
+                raise _DeadEndError("its logits overflow at its temperature")
             token = self._lottery.draw(row, params, request.seed, len(request.tokens))
         if not wants_scores:
             return token, None
@@ -220,7 +228,7 @@ class Sampler:
 def _best_remaining(row: np.ndarray) -> int:
     token = int(row.argmax())
     if row[token] == -np.inf:
-        raise _NoChoiceError("its constraints together rule out every token")
+        raise _DeadEndError("its constraints together rule out every token")
     if not math.isfinite(row[token]):
         raise _NoChoiceError("a penalty or a logits processor made its logits NaN or infinite")
     return token

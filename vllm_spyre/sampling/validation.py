@@ -26,6 +26,8 @@ UNSUPPORTED_FIELDS = {
     "trace_decode_token_ids": "trace replay",
     "routed_experts_prompt_start": "returning routed experts",
 }
+# vLLM carries these in extra_args, and its engine reads them.
+CONNECTOR_FIELDS = ("kv_transfer_params", "ec_transfer_params")
 
 
 def check_sampling_params(params: SamplingParams, vocab_size: int) -> None:
@@ -34,6 +36,9 @@ def check_sampling_params(params: SamplingParams, vocab_size: int) -> None:
     for field, feature in UNSUPPORTED_FIELDS.items():
         if getattr(params, field):
             _refuse(field, f"asks for {feature}, which vllm-spyre does not support. Leave it out.")
+    for field in CONNECTOR_FIELDS:
+        if (params.extra_args or {}).get(field) is not None:
+            _refuse(field, "is for a connector, which vllm-spyre does not support. Leave it out.")
     _check_sizes(params, vocab_size)
     _check_scales(params)
     _check_a_token_remains(params)

@@ -15,11 +15,16 @@ from vllm.outputs import RequestError
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.engine import EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from vllm_spyre.deployment import Deployment
+
+DEAD_END = (
+    "This request's settings leave no token to choose. Loosen structured_outputs, response_format, "
+    "allowed_token_ids, bad_words, min_tokens, logit_bias or repetition_penalty."
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class PlannedScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         self.limits = Deployment.stored_in(self.vllm_config.additional_config).limits
         self._plan = Plan()
+        self._freed: dict[str, tuple[Request, set[int]]] = {}  # since this step began, with blocks
 
     @abstractmethod
     def plan(self) -> Plan:
@@ -50,6 +56,7 @@ class PlannedScheduler(Scheduler):
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         plan = self._plan = Plan() if self.pause_state == PauseState.PAUSED_ALL else self.plan()
+        self._freed.clear()
         for request in self.running:
             if request.request_id not in plan.tokens:
                 # Gate 1: sit this step out. The parent counts the step before it looks.
@@ -98,22 +105,42 @@ class PlannedScheduler(Scheduler):
             message = "Streaming input is not supported. Send each prompt whole."
             self.fail(request, "validation_error", message)
 
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        """An abort may come while a step runs, before its results say that the blocks are bad."""
+        if request.request_id in self._plan.tokens:
+            self._freed[request.request_id] = self._with_blocks(request)
+        return super()._free_request(request, *args, **kwargs)
+
+    def _with_blocks(self, request: Request) -> tuple[Request, set[int]]:
+        return request, set().union(*self.kv_cache_manager.get_block_ids(request.request_id))
+
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
-        for request in self._failed_in_runner(model_runner_output):
-            # Its keys and values may be at fault, so nobody else may find them in the cache.
-            for blocks in self.kv_cache_manager.get_block_ids(request.request_id):
-                self.kv_cache_manager.evict_blocks(set(blocks))
-            message = "No token could be sampled for this request. The server's log says why."
-            self.fail(request, "sampling_error", message)
+        results = model_runner_output
+        for request_id, tokens in zip(results.req_ids, results.sampled_token_ids, strict=False):
+            if not tokens:
+                self._end_if_failed(request_id, (results.num_nans_in_logits or {}).get(request_id))
         outputs: dict[int, EngineCoreOutputs]
         outputs = super().update_from_output(scheduler_output, model_runner_output)
+        for client in outputs.values():
+            for output in client.outputs:
+                # A grammar that refuses the token that its own mask allowed. vLLM gives no reason.
+                if output.finish_reason == FinishReason.ERROR and output.new_token_ids:
+                    output.error = output.error or RequestError("validation_error", DEAD_END)
         return outputs
 
-    def _failed_in_runner(self, output: ModelRunnerOutput) -> Iterator[Request]:
-        """A request failed if it got no token when one was due, or if a chunk's logits were NaN."""
-        for request_id, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False):
-            request = None if tokens else self.requests.get(request_id)
-            if request and (not request.is_prefill_chunk or output.num_nans_in_logits):
-                yield request
+    def _end_if_failed(self, request_id: str, nans: int | None) -> None:
+        """A request failed if it got no token when one was due, or if a chunk's logits were NaN.
+
+        If the runner vouches for its logits, with a count of 0, the fault is the client's.
+        """
+        freed = self._freed.get(request_id)
+        request, blocks = freed or self._with_blocks(self.requests[request_id])
+        if nans == 0:
+            self.fail(request, "validation_error", DEAD_END)
+        elif nans or not request.is_prefill_chunk:
+            # Its keys and values may be at fault, so nobody else may find them in the cache.
+            self.kv_cache_manager.evict_blocks(blocks)
+            message = "No token could be sampled for this request. The server's log says why."
+            self.fail(request, "sampling_error", message)
