@@ -1,0 +1,30 @@
+from functools import cache
+
+import pytest
+
+from tests.robustness.driver import Driver, Solo
+from tests.robustness.engines import save_poisonable_decoder, start_engine
+
+
+@pytest.fixture(scope="package")
+def model(tmp_path_factory):
+    return save_poisonable_decoder(tmp_path_factory.mktemp("poisonable"))
+
+
+@pytest.fixture(scope="package")
+def engines(model):
+    """engines(kind, backend) builds each engine once."""
+    engine = cache(lambda kind, backend: start_engine(model, kind, backend))
+    yield engine
+    engine.cache_clear()
+
+
+@pytest.fixture(scope="package")
+def solo(engines):
+    return Solo(engines("solo", "eager"))
+
+
+@pytest.fixture
+def drive(engines, solo):
+    """drive(kind) is a driver for an idle engine with an empty prefix cache."""
+    return lambda kind="roomy", backend="emulator": Driver(engines(kind, backend), solo)

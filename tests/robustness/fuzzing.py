@@ -1,0 +1,222 @@
+"""Sends our own server every field at and past its edges, and judges each reply.
+
+The wide form:  python -m tests.robustness.fuzzing
+"""
+
+import json
+import random
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import tests.conftest  # noqa: F401  (it sets variables before torch loads)
+
+# isort: split
+import pytest
+import requests
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.pooling.embed.protocol import EmbeddingCompletionRequest
+from vllm.entrypoints.pooling.scoring.protocol import RerankRequest
+
+from tests.pooling import encoders
+from tests.robustness import edges
+from tests.support.reference import TOLERANCE, assert_greedy, reference_logprobs
+from tests.support.server import serve
+from tests.support.tiny_models import save_decoder
+
+KEY = "a-key-for-tests"
+AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
+# Fields that change which token wins, and fields that also change its logprob.
+STEERING = {"temperature", "logit_bias", "allowed_token_ids", "bad_words", "min_tokens"}
+STEERING |= {"repetition_penalty", "frequency_penalty", "presence_penalty", "use_beam_search"}
+GRAMMARS = {"structured_outputs", "response_format", "tool_choice"}
+
+# Some of vLLM's own refusals describe the fault without its field's name.
+VERDICTS = ("served", "refused", "refused in other words", "known gap")
+
+
+@contextmanager
+def serve_decoder(model):
+    flags = ["--max-model-len", 512, "--max-num-seqs", 4, "--max-num-batched-tokens", 128]
+    flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    with serve(model, *flags, "--api-key", KEY, backend="emulator") as server:
+        yield server
+
+
+def post(server, path, body, timeout=60, **options):
+    """By way of `json.dumps`, since `requests` will not send NaN."""
+    headers = {**AUTHORIZED, "Content-Type": "application/json"}
+    data = json.dumps(body)
+    return requests.post(server.url + path, data, headers=headers, timeout=timeout, **options)
+
+
+def is_a_known_gap(change):
+    """vLLM's front end answers these with a 500, as docs/reliability.md says."""
+    ids = [change.get("request_id"), change.get("session_id")]
+    return edges.BROKEN_TEXT in ids or not isinstance(change.get("structured_outputs"), dict | None)
+
+
+def check_generation(model, change, reply):
+    """Tokens and logprobs are transformers', as far as the request lets us see them."""
+    if reply.headers["content-type"].startswith("text/event-stream"):
+        assert reply.text.endswith("data: [DONE]\n\n")
+        return
+    body = reply.json()
+    assert body["choices"]
+    for choice in body["choices"]:
+        assert choice["finish_reason"] in ("length", "stop", "repetition", "tool_calls")
+        prompt = choice.get("prompt_token_ids") or body.get("prompt_token_ids")
+        tokens = choice.get("token_ids")
+        if not (prompt and tokens) or change.keys() & GRAMMARS:
+            assert change
+            continue
+        if not change.keys() & STEERING:
+            assert_greedy(model, prompt, tokens)
+        if (scores := choice["logprobs"]) and "echo" not in change:
+            values = scores.get("token_logprobs") or [s["logprob"] for s in scores["content"]]
+            rows = reference_logprobs(model, prompt + tokens[:-1])[len(prompt) - 1 :]
+            expected = rows[range(len(tokens)), tokens].tolist()
+            assert values == pytest.approx(expected, abs=TOLERANCE)
+
+
+def check_embedding(model, change, reply):
+    if "encoding_format" in change:
+        assert reply.content
+        return
+    vectors = [item["embedding"] for item in reply.json()["data"]]
+    assert vectors
+    if not change.keys() & {"input", "use_activation", "add_special_tokens", *edges.POOLING}:
+        encoders.assert_close(vectors[0], encoders.embedding(model, "11 12 13"))
+
+
+def check_ranking(model, change, reply):
+    results = reply.json()["results"]
+    assert results
+    if not change.keys() & {"use_activation", "add_special_tokens", *edges.RERANK}:
+        query = encoders.embedding(model, "11 12")
+        for result in results:
+            document = encoders.embedding(model, ["13 14 15", "16"][result["index"]])
+            encoders.assert_close(result["relevance_score"], query @ document)
+
+
+@dataclass(frozen=True)
+class Route:
+    path: str
+    schema: type
+    sound: dict  # a request that is served
+    edges: dict
+    check: Callable
+
+    def single_changes(self):
+        """The fields are read from vLLM, so that a new one is tried too."""
+        return [
+            {field: value}
+            for field in self.schema.model_fields
+            for value in [*self.edges.get(field, ()), *edges.ANY_FIELD]
+        ]
+
+    def judge(self, server, change):
+        """Returns one of VERDICTS, or else what is wrong."""
+        try:
+            reply = post(server, self.path, {**self.sound, **change})
+        except requests.RequestException as error:
+            return f"no reply: {type(error).__name__}"
+        is_broken_stream = reply.ok and 'data: {"error"' in reply.text
+        if is_broken_stream:
+            status = json.loads(reply.text.split("data: ")[-2])["error"]["code"]
+        else:
+            status = reply.status_code
+        if status >= 500:
+            return "known gap" if is_a_known_gap(change) else f"{status}: {reply.text[:200]}"
+        if status >= 400:
+            named = any(field in reply.text for field in change)
+            return "refused" if named else "refused in other words"
+        try:
+            self.check(server.model, change, reply)
+        except AssertionError as error:
+            return f"wrong answer: {error} {reply.text[:200]}"
+        return "served"
+
+
+GREEDY = {"max_tokens": 4, "temperature": 0, "return_token_ids": True}
+DECODER_ROUTES = [
+    Route(
+        "/v1/completions",
+        CompletionRequest,
+        {"prompt": "Hello", "logprobs": 0, **GREEDY},
+        edges.COMPLETION,
+        check_generation,
+    ),
+    Route(
+        "/v1/chat/completions",
+        ChatCompletionRequest,
+        {"messages": edges.said("Hello"), "logprobs": True, **GREEDY},
+        edges.CHAT,
+        check_generation,
+    ),
+]
+POOLING_ROUTES = [
+    Route(
+        "/v1/embeddings",
+        EmbeddingCompletionRequest,
+        {"input": "11 12 13"},
+        edges.EMBEDDING,
+        check_embedding,
+    ),
+    Route(
+        "/v1/rerank",
+        RerankRequest,
+        {"query": "11 12", "documents": ["13 14 15", "16"]},
+        edges.RERANK,
+        check_ranking,
+    ),
+]
+
+
+def fuzz(server, route, singles=None, mixtures=0):
+    """Changes one field at a time, and then mixes changes that were served.
+
+    Returns a count of the verdicts, and a line for each fault.
+    """
+    rng = random.Random(route.path)
+    changes = route.single_changes()
+    verdicts, faults = Counter(), []
+
+    def send(change):
+        verdict = route.judge(server, change)
+        verdicts[verdict.partition(":")[0]] += 1
+        if verdict not in VERDICTS:
+            faults.append(f"{route.path} {change!a:.200} -> {verdict}")
+        if verdict != "refused" or verdicts[verdict] % 20 == 0:
+            after = route.judge(server, {})
+            assert after == "served", f"{after}, after {change!a:.200}\n{server.log[-4000:]}"
+        return verdict == "served"
+
+    served = [change for change in rng.sample(changes, singles or len(changes)) if send(change)]
+    for _ in range(mixtures):
+        send({field: value for change in rng.sample(served, 6) for field, value in change.items()})
+    return verdicts, faults
+
+
+def main():
+    all_faults = []
+    with tempfile.TemporaryDirectory() as folder:
+        encoder = encoders.save_encoder(f"{folder}/encoder", "BertModel")
+        for starting, routes in [
+            (serve_decoder(save_decoder(f"{folder}/decoder")), DECODER_ROUTES),
+            (serve(encoder, backend="emulator"), POOLING_ROUTES),
+        ]:
+            with starting as server:
+                for route in routes:
+                    verdicts, faults = fuzz(server, route, mixtures=500)
+                    print(*faults, f"{route.path}: {dict(verdicts)}", sep="\n", flush=True)
+                    all_faults += faults
+    return bool(all_faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,195 @@
+"""What clients can do to a real server."""
+
+import json
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+
+from tests.pooling.encoders import save_encoder
+from tests.robustness import edges
+from tests.robustness.engines import POISON
+from tests.robustness.fuzzing import (
+    DECODER_ROUTES,
+    POOLING_ROUTES,
+    fuzz,
+    post,
+    serve_decoder,
+)
+from tests.support.reference import TOLERANCE, random_tokens, reference_logprobs
+from tests.support.server import serve
+from tests.support.tiny_models import VOCAB_SIZE
+
+COMPLETIONS = DECODER_ROUTES[0]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(model, tmp_path_factory):
+    """It offers code of its own, which leaves a file behind if it is ever run."""
+    folder = shutil.copytree(model, tmp_path_factory.mktemp("remote_code") / "model")
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w').close()")
+    for name, classes in {
+        "config.json": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"},
+        "tokenizer_config.json": {"AutoTokenizer": ["own.Tokenizer", "own.Tokenizer"]},
+    }.items():
+        config = json.loads((folder / name).read_text())
+        (folder / name).write_text(json.dumps({**config, "auto_map": classes}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint):
+    with serve_decoder(str(checkpoint)) as server:
+        yield server
+
+
+def complete(server, **fields):
+    body = {**COMPLETIONS.sound, **fields}
+    return post(server, COMPLETIONS.path, body, stream=fields.get("stream"))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.005)
+
+
+def assert_idle_and_sound(server):
+    gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    wait_until(lambda: not any(server.metric(f"vllm:{name}") for name in gauges))
+    assert COMPLETIONS.judge(server, {}) == "served"
+
+
+def assert_survives_fuzzing(server, route):
+    verdicts, faults = fuzz(server, route, singles=150, mixtures=15)
+    assert not faults
+    assert min(verdicts["served"], verdicts["refused"]) > 10
+    assert verdicts["refused in other words"] < verdicts["refused"] / 8
+
+
+@pytest.mark.parametrize("route", DECODER_ROUTES, ids=lambda route: route.path)
+def test_fuzzing_generation(server, route):
+    assert_survives_fuzzing(server, route)
+
+
+def test_fuzzing_pooling(tmp_path):
+    with serve(save_encoder(tmp_path, "BertModel"), backend="emulator") as server:
+        for route in POOLING_ROUTES:
+            assert_survives_fuzzing(server, route)
+
+
+@pytest.mark.parametrize("token", [-1, VOCAB_SIZE])
+@pytest.mark.parametrize(
+    "field", ["prompt", "allowed_token_ids", "stop_token_ids", "logprob_token_ids", "logit_bias"]
+)
+def test_an_id_outside_the_vocabulary_is_refused(server, field, token):
+    value = {token: 1} if field == "logit_bias" else [token]
+    reply = complete(server, **{field: value})
+    assert reply.status_code == 400
+    assert field in reply.text or f"Token id {token} is out of vocabulary" in reply.text
+    assert COMPLETIONS.judge(server, {}) == "served"
+
+
+@pytest.mark.parametrize(
+    ("field", "item", "limit"),
+    [
+        ("stop", "stop {}".format, 4),
+        ("stop_token_ids", int, 128),
+        ("logprob_token_ids", int, 256),
+        ("bad_words", lambda number: chr(33 + number % 90) + chr(33 + number // 90), 128),
+        ("allowed_token_ids", lambda number: number % 256, 2**18),
+    ],
+)
+def test_a_list_is_served_up_to_its_limit(server, field, item, limit):
+    def verdict(length):
+        return COMPLETIONS.judge(server, {field: [item(number) for number in range(length)]})
+
+    assert verdict(limit) == "served"
+    assert verdict(limit + 1) == verdict(max(edges.MANY, limit + 2)) == "refused"
+    assert COMPLETIONS.judge(server, {}) == "served"
+
+
+@pytest.mark.parametrize("change", [{"n": 1025, "temperature": 1}, {"prompt": ["x"] * 1025}])
+def test_too_many_completions_are_refused(server, change):
+    reply = complete(server, **change)
+    assert reply.status_code == 400
+    assert "1024" in reply.text
+
+
+def test_a_long_prompt_is_scored_twice_alike(server):
+    change = {"prompt": random_tokens(300), "echo": True, "logprobs": 1, "max_tokens": 0}
+    expected = reference_logprobs(server.model, change["prompt"])[range(299), change["prompt"][1:]]
+    for _ in range(2):
+        scores = complete(server, **change).json()["choices"][0]["logprobs"]["token_logprobs"]
+        assert scores[1:300] == pytest.approx(expected.tolist(), abs=TOLERANCE)
+
+
+def test_nan_is_an_error_for_its_own_client_only(server):
+    with ThreadPoolExecutor() as pool:
+        sound = pool.submit(COMPLETIONS.judge, server, {"max_tokens": 60})
+        poisoned = complete(server, prompt=[1, POISON])
+    assert poisoned.status_code == 500
+    assert "No token could be sampled" in poisoned.text
+    assert sound.result() == "served"
+    assert server.get("/health").ok
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"structured_outputs": {"regex": "a"}, "allowed_token_ids": [1]},
+        {"structured_outputs": {"grammar": "root ::= root"}},
+        {"structured_outputs": {"json": {"$ref": "#"}}},
+        {"structured_outputs": {"regex": "a"}, "allowed_token_ids": [1], "stream": True},
+        {"vllm_xargs": {"kv_transfer_params": 1}},
+        {"ec_transfer_params": {"x": 1}},
+    ],
+)
+def test_what_only_the_engine_would_trip_over_is_the_clients_error(server, change):
+    assert COMPLETIONS.judge(server, change).startswith("refused")
+    assert COMPLETIONS.judge(server, {}) == "served"
+
+
+def test_a_client_that_hangs_up_mid_stream(server):
+    before = server.metric("vllm:generation_tokens_total")
+    with complete(server, stream=True, max_tokens=500, ignore_eos=True) as reply:
+        assert next(reply.iter_lines(None)).startswith(b"data: ")
+    assert_idle_and_sound(server)
+    assert server.metric("vllm:generation_tokens_total") - before < 500
+
+
+def test_a_client_that_hangs_up_mid_prefill(server):
+    """Scored prompts take a call for each block, so the engine is nearly always inside one."""
+    prompts = [random_tokens(500, seed) for seed in range(60)]
+    before = server.metric("vllm:prompt_tokens_total")
+    with complete(server, prompt=prompts, stream=True, echo=True, max_tokens=1):
+        wait_until(lambda: server.metric("vllm:kv_cache_usage_perc"))
+    assert_idle_and_sound(server)
+    assert server.metric("vllm:prompt_tokens_total") - before < 60 * 500
+
+
+@pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer another"}])
+@pytest.mark.parametrize("route", DECODER_ROUTES, ids=lambda route: route.path)
+def test_the_api_key_is_needed(server, route, headers):
+    reply = requests.post(server.url + route.path, json=route.sound, headers=headers, timeout=60)
+    assert reply.status_code == 401
+
+
+def test_a_checkpoints_own_code_is_never_run(server, checkpoint):
+    assert COMPLETIONS.judge(server, {}) == "served"
+    assert not (checkpoint / "ran").exists()
+
+
+def test_prompts_stay_out_of_logs_and_metrics(server):
+    secret = "Rumpelstiltskin"
+    ids = complete(server, prompt=secret).json()["choices"][0]["prompt_token_ids"]
+    assert complete(server, prompt=secret, max_tokens=600).status_code == 400
+    assert complete(server, prompt=secret, temperature="x").status_code == 400
+    assert complete(server, prompt=[*ids, POISON]).status_code == 500
+    wait_until(lambda: "has no next token" in server.log)
+    for record in (server.log, server.get("/metrics").text):
+        assert secret not in record
+        assert str(ids)[1:-1] not in record
