@@ -5,6 +5,8 @@ from pathlib import Path
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader.weight_utils import download_weights_from_hf
 
+from vllm_spyre.errors import ConfigError
+
 
 def weights_folder(config: VllmConfig) -> Path | None:
     """None stands for --load-format dummy."""
@@ -15,7 +17,8 @@ def weights_folder(config: VllmConfig) -> Path | None:
     if Path(name).is_dir():
         return Path(name)
     # Mistral's repositories hold a second copy of the weights, in a format of their own.
-    ignored = [*(load.ignore_patterns or ()), "consolidated*"]
+    asked = load.ignore_patterns or []
+    ignored = [*([asked] if isinstance(asked, str) else asked), "consolidated*"]
     patterns = ["*.safetensors", "*.bin"]  # the first that the repository has
     return Path(
         download_weights_from_hf(name, load.download_dir, patterns, model.revision, None, ignored)
@@ -27,4 +30,10 @@ def adapter_folder(config: VllmConfig, name: str | None) -> Path | None:
         return None
     if Path(name).is_dir():
         return Path(name)
-    return Path(download_weights_from_hf(name, config.load_config.download_dir, ["adapter_*"]))
+    try:
+        return Path(download_weights_from_hf(name, config.load_config.download_dir, ["adapter_*"]))
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"VLLM_SPYRE_LORA_ADAPTER={name} is neither a folder nor a repository that could be "
+            f"downloaded: {error}"
+        ) from None

@@ -1,7 +1,9 @@
 """How much of this machine the process may use. A container sees more than it is given."""
 
 import math
+import multiprocessing
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +20,12 @@ def cpu_count() -> int:
 def available_memory() -> int:
     """The bytes that can be taken without swapping, and without reaching a cgroup's limit."""
     return max(min([psutil.virtual_memory().available, *_memory_headrooms()]), 0)
+
+
+def has_own_process() -> bool:
+    """Whether vLLM started this process for us, so that its signals and its exit are ours."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and multiprocessing.parent_process() is not None
 
 
 def _physical_cores() -> int:

@@ -34,6 +34,7 @@ class StaticEntry(_Record, frozen=True):
     prompt_len: Positive
     batch_size: Positive
     new_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
+    variables: dict[str, str | int] = {}
 
     @property
     def shape(self) -> StaticShape:

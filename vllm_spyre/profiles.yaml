@@ -14,11 +14,11 @@ profiles:
         max_batch: 32
         max_volume: 131072
         num_blocks: 8192
-        variables: {FLEX_HDMA_P2PSIZE: "268435456", FLEX_HDMA_COLLSIZE: "33554432"}
+        variables: &big_buffers {FLEX_HDMA_P2PSIZE: "268435456", FLEX_HDMA_COLLSIZE: "33554432"}
     static: &granite_8b_static
       - {cards: 1, prompt_len: 2048, new_tokens: 1024, batch_size: 16}
-      - {cards: 4, prompt_len: 6144, new_tokens: 2048, batch_size: 1}
-      - {cards: 4, prompt_len: 7168, new_tokens: 1024, batch_size: 4}
+      - {cards: 4, prompt_len: 6144, new_tokens: 2048, batch_size: 1, variables: *big_buffers}
+      - {cards: 4, prompt_len: 7168, new_tokens: 1024, batch_size: 4, variables: *big_buffers}
 
   - name: granite-4-8b
     match: {<<: *granite_3_8b, vocab_size: 100352}

@@ -35,10 +35,25 @@ def set_up_process(parallel: ParallelConfig, deployment: Deployment, settings: S
         os.environ.update(own_cards(engine, engines, ranks, os.environ))
 
 
+def named_cards(environ: Mapping[str, str]) -> list[str]:
+    """As IBM's image and device plugin name them. No call to the card's runtime lists them."""
+    addresses = [value for name, value in environ.items() if name.startswith("AIU_WORLD_RANK_")]
+    return (
+        sorted(addresses)
+        if addresses and "SPYRE_DEVICES" not in environ
+        else _card_indices(environ)
+    )
+
+
+def _card_indices(environ: Mapping[str, str]) -> list[str]:
+    count = environ.get("AIU_WORLD_SIZE", "")
+    numbered = [str(card) for card in range(int(count))] if count.isdecimal() else []
+    return environ.get("SPYRE_DEVICES", "").replace(",", " ").split() or numbered
+
+
 def own_cards(engine: int, engines: int, ranks: int, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that give one data-parallel engine its slice of the host's cards."""
-    listed = [card.strip() for card in environ.get("SPYRE_DEVICES", "").split(",") if card.strip()]
-    cards = listed or [str(n) for n in range(int(environ.get("AIU_WORLD_SIZE", engines * ranks)))]
+    cards = _card_indices(environ) or [str(card) for card in range(engines * ranks)]
     if len(cards) < engines * ranks:
         raise ConfigError(
             f"{engines} engines of {ranks} rank(s) need {engines * ranks} cards, but SPYRE_DEVICES "

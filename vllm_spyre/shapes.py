@@ -52,8 +52,9 @@ class Limits:
 
     @property
     def max_tkv(self) -> int:
-        """The widest table of any call, in tokens. Padding can take a last chunk past the end."""
-        return round_up(self.max_model_len, self.chunk_size or 1)
+        """The longest context of any call. Padding can take it past max_model_len."""
+        shapes = (shape.prompt_len + shape.new_tokens for shape in self.static_shapes)
+        return max([round_up(self.max_model_len, self.chunk_size or 1), *shapes])
 
     def rows_at(self, width: int) -> int:
         """How many rows one decode call holds when its table is `width` blocks wide."""

@@ -1,7 +1,5 @@
 """The calls that vLLM's executor makes on each rank, in the order that start-up makes them."""
 
-import multiprocessing
-import threading
 import time
 from collections import deque
 from pathlib import Path
@@ -22,7 +20,7 @@ from vllm.v1.kv_cache_interface import (
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from vllm_spyre import ranks
+from vllm_spyre import host, ranks
 from vllm_spyre.backend import create_backend
 from vllm_spyre.backend.meter import KEPT_CALLS, Call
 from vllm_spyre.deployment import Deployment
@@ -94,8 +92,7 @@ class SpyreWorker(WorkerBase):
         self.backend.seal()
         seconds = time.perf_counter() - started
         # Only now, since a compile may take any time, and never in a process of the user's.
-        is_main = threading.current_thread() is threading.main_thread()
-        if is_main and multiprocessing.parent_process():
+        if host.has_own_process():
             self.backend.meter.watchdog.start(vllm.envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)
         if self.rank == 0 and (folder := metrics_folder()):
             self._start_metrics(Path(folder), seconds)
@@ -163,6 +160,15 @@ class SpyreWorker(WorkerBase):
         self._profiler.set_output_name(name)
         self._profiler.set_profiler_kwargs(steps.pop("profiler_kwargs", None))
         self._profiler.start(**steps)
+
+    def sleep(self, level: int = 1) -> None:
+        raise RuntimeError(
+            "Sleep mode is not supported: no known call frees a card's memory. vLLM has paused "
+            "the engine all the same, so call wake_up() to go on."
+        )
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Nothing slept."""
 
     def get_model(self) -> torch.nn.Module:
         return self.model

@@ -30,7 +30,3 @@ class Workspace:
 
     def lock(self) -> None:
         self._locked = True
-
-    @property
-    def nbytes(self) -> int:
-        return sum(len(buffer) for buffer in self._buffers.values())

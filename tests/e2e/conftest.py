@@ -23,7 +23,7 @@ KINDS = {
 }
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def engines(tiny_llama):
     """engines(kind, backend) builds each engine once."""
 

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.engines import (
     assert_matches_transformers,
     generate,
@@ -78,3 +80,11 @@ def test_the_card_traces_two_graphs_and_no_more(engines):
     generate(llm, [random_tokens(length, seed=6) for length in LENGTHS])
     counters = worker_of(llm).backend.device.counters
     assert (counters.graphs, counters.loads) == (2, 2)
+
+
+def test_sleep_is_refused_and_the_engine_can_be_woken(engines, tiny_llama):
+    llm = engines("continuous", "eager")
+    with pytest.raises(RuntimeError, match="Sleep mode is not supported"):
+        llm.sleep()
+    llm.wake_up()
+    assert_matches_transformers(tiny_llama, generate(llm, [random_tokens(5)]))

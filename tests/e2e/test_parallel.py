@@ -69,14 +69,14 @@ def test_data_parallel_over_two_nodes(tiny_llama):
         serve(tiny_llama, *other, backend="eager", wait=False),
         serve(tiny_llama, *head, backend="eager") as server,
     ):
-        assert_serves_right(server, (2, 64, 65, 200))
+        body = {"prompt": [1, 2], "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+        first_samples = set()
         for rank in range(3):
-            reply = requests.post(
-                f"{server.url}/v1/completions",
-                json={"prompt": [1, 2], "max_tokens": 2},
-                headers={"X-data-parallel-rank": str(rank)},
-            )
-            assert reply.ok, reply.text
+            headers = {"X-data-parallel-rank": str(rank)}
+            reply = requests.post(f"{server.url}/v1/completions", json=body, headers=headers)
+            first_samples.add(tuple(reply.json()["choices"][0]["token_ids"]))
+        assert len(first_samples) == 3
+        assert_serves_right(server, (2, 64, 65, 200))
         time.sleep(0.5)  # statistics are recorded just after the reply is sent
         lines = server.get("/metrics").text.splitlines()
         counts = [line for line in lines if line.startswith("vllm:generation_tokens_total{")]

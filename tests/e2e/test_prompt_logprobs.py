@@ -33,7 +33,7 @@ def test_a_cached_prompt_is_still_scored(engines, backend, tiny_llama):
     assert_prompts_are_scored(tiny_llama, generate(llm, [prompt] * 2, greedy(prompt_logprobs=1)))
 
 
-@pytest.mark.parametrize("steps_before", [1, 2, 4])
+@pytest.mark.parametrize("steps_before", [1, 4, 7])
 def test_preemption_during_or_after_the_prompt(engines, backend, tiny_llama, steps_before):
     llm = engines("continuous", backend)
     prompt = {"prompt_token_ids": random_tokens(300, seed=12)}
@@ -45,6 +45,28 @@ def test_preemption_during_or_after_the_prompt(engines, backend, tiny_llama, ste
     while llm.llm_engine.has_unfinished_requests():
         outputs += llm.llm_engine.step()
     assert_prompts_are_scored(tiny_llama, outputs[-1:])
+
+
+def test_scoring_may_start_late(engines, backend, tiny_llama):
+    prompt = random_tokens(300, seed=15)
+    params = greedy(1, prompt_logprobs=0, prompt_logprob_start=200)
+    (output,) = generate(engines("continuous", backend), [prompt], params)
+    expected = reference_logprobs(tiny_llama, prompt)[range(200, 299), prompt[201:]]
+    scored = zip(output.prompt_logprobs[-99:], prompt[201:], strict=True)
+    assert [s[token].logprob for s, token in scored] == pytest.approx(
+        expected.tolist(), abs=TOLERANCE
+    )
+
+
+def test_a_scored_prompt_makes_one_call_a_step(engines):
+    llm = engines("continuous", "emulator")
+    calls = worker_of(llm).backend.device.counters.calls
+    prompt = {"prompt_token_ids": random_tokens(256, seed=16)}
+    llm.llm_engine.add_request("scored", prompt, greedy(1, prompt_logprobs=0))
+    while llm.llm_engine.has_unfinished_requests():
+        before = calls.total()
+        llm.llm_engine.step()
+        assert calls.total() == before + 1
 
 
 def test_only_the_scored_request_pays_on_the_card(engines):

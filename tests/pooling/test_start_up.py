@@ -164,7 +164,7 @@ def model(tmp_path_factory):
     ],
 )
 def test_refused_poolers(model, flags, message):
-    with pytest.raises(ConfigError, match=message):
+    with pytest.raises(ValueError, match=message):
         make_llm(model, **flags)
 
 

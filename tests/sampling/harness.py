@@ -16,6 +16,7 @@ def make_sampler(
         num_speculative_tokens=max_drafts, prompt_lookup_min=2, prompt_lookup_max=4
     )
     config = SimpleNamespace(
+        parallel_config=SimpleNamespace(data_parallel_index=0),
         model_config=SimpleNamespace(
             get_vocab_size=lambda: vocab_size,
             logprobs_mode=mode,

@@ -58,16 +58,6 @@ def test_a_cached_prefix_takes_no_steps(tiny_llama):
     rig.finish()
 
 
-def test_a_hit_in_a_prompt_with_images_ends_on_a_chunk_edge(tiny_llama, monkeypatch):
-    rig = continuous_rig(tiny_llama)
-    rig.add("first", [7] * 384, 1)
-    rig.finish()
-    request = rig.add("images", [7] * 384 + [8] * 20, 1)
-    monkeypatch.setattr(type(request), "has_encoder_inputs", True)
-    plan = rig.scheduler.plan()
-    assert (plan.starts, plan.tokens) == ({"images": 320}, {"images": 84})
-
-
 @pytest.mark.parametrize("mode", ["continuous", "static"])
 def test_streaming_input_is_refused_and_others_go_on(tiny_llama, mode):
     rig = static_rig(tiny_llama, (64, 4, 2)) if mode == "static" else continuous_rig(tiny_llama)

@@ -98,6 +98,28 @@ def test_an_old_torch_sendnn_holds_fewer_blocks(version, blocks):
     assert deployment.card_variables["FLEX_HDMA_P2PSIZE"] == "268435456"
 
 
+def test_more_sequences_do_not_grow_the_cache_past_what_is_known():
+    assert deploy(GRANITE_8B, max_model_len=8192, max_num_seqs=32).limits.num_blocks == 516
+    assert deploy(SMALL).limits.num_blocks == 8192
+
+
+def test_limits_beyond_the_profile_are_not_known():
+    env = {"VLLM_SPYRE_REQUIRE_KNOWN_CONFIG": "1"}
+    assert deploy(GRANITE_8B, env=env, max_num_seqs=96, tensor_parallel_size=4)
+    with pytest.raises(ConfigError, match="max_batch over 16"):
+        deploy(GRANITE_8B, env={**env, "VLLM_DT_MAX_BATCH_SIZE": "64"})
+
+
+def test_static_granite_on_four_cards_gets_the_larger_buffers():
+    deployment = deploy(GRANITE_8B, env=STATIC, tensor_parallel_size=4)
+    assert deployment.card_variables["FLEX_HDMA_P2PSIZE"] == "268435456"
+
+
+def test_a_compiler_variable_that_sets_nothing_is_reported(log):
+    deploy(env={"VLLM_DT_CHUNK_LENGTH": "128"})
+    assert "VLLM_DT_CHUNK_LENGTH sets no limit" in log.text
+
+
 def test_an_unlisted_model_gets_cautious_limits_and_a_warning(log):
     limits = deploy().limits
     assert (limits.max_model_len, limits.max_batch, limits.max_volume) == (32768, 32, 131072)
@@ -147,6 +169,7 @@ def test_fp8_needs_two_rows_on_the_card_only():
     fp8 = replace(GRANITE_8B, fp8_weights=True)
     card = deploy(fp8, max_num_seqs=1)
     assert (card.kv_dtype, card.limits.min_batch, card.limits.max_batch) == (FP8, 2, 2)
+    assert deploy(fp8, max_num_seqs=1, max_model_len=64).limits.num_blocks > 2
     assert deploy(fp8, "cpu", max_num_seqs=1).limits.min_batch == 1
 
 
@@ -196,6 +219,7 @@ def test_a_sliding_window_caps_the_default_length():
         ({"env": {"VLLM_SPYRE_WARMUP_PROMPT_LENS": "100"}}, "Use 128"),
         ({"env": {"VLLM_SPYRE_WARMUP_NEW_TOKENS": "1"}}, "at least 2"),
         ({"env": STATIC, "max_model_len": 128}, "longer than the 128 tokens"),
+        ({"env": {**STATIC, "VLLM_DT_MAX_BATCH_TKV_LIMIT": "256"}}, "volume of 592"),
         ({"env": STATIC, "enable_prefix_caching": True}, "--enable-prefix-caching"),
         ({"env": STATIC, "num_speculative_tokens": 2}, "--speculative-config"),
         ({"env": STATIC, "max_num_batched_tokens": 256}, "less than the 512"),

@@ -12,4 +12,3 @@ def test_a_locked_workspace_lends_what_was_reserved_and_no_more():
     for name, rows in (("logits", 5), ("scores", 1)):
         with pytest.raises(DeviceError, match=f"locked.*{name}"):
             workspace.take(name, rows, 10)
-    assert workspace.nbytes == 160

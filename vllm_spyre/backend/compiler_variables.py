@@ -18,15 +18,14 @@ def compiler_variables(
     defaults = {"FLEX_COMPUTE": SIMULATOR, **deployment.card_variables}
     variables = {name: environ.get(name) or value for name, value in defaults.items()}
 
-    context = max([limits.max_tkv, *(s.prompt_len + s.new_tokens for s in limits.static_shapes)])
-    # A last chunk is one row of up to the whole context, whatever a decode may hold.
     volume = read_compiler_limit("VLLM_DT_MAX_BATCH_TKV_LIMIT", environ) or max(
-        limits.max_volume, context
+        limits.max_volume,
+        limits.max_tkv,  # a last chunk is one row of the whole context
     )
     variables.update(
         COMPILATION_MODE="offline_decoder" if generates else "offline",
         FLEX_OVERWRITE_NMB_FRAME="true" if generates else "false",
-        VLLM_DT_MAX_CONTEXT_LEN=str(context),
+        VLLM_DT_MAX_CONTEXT_LEN=str(limits.max_tkv),
         VLLM_DT_MAX_BATCH_SIZE=str(max(limits.max_batch, SMALLEST_COMPILED_BATCH)),
         VLLM_DT_MAX_BATCH_TKV_LIMIT=str(volume),
     )

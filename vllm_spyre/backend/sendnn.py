@@ -1,10 +1,8 @@
 """The real card, through IBM's torch_sendnn."""
 
-import multiprocessing
 import os
 import signal
 import sys
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
@@ -16,6 +14,7 @@ from vllm_spyre.backend.compiler_variables import SIMULATOR
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.envs import Settings
 from vllm_spyre.errors import ConfigError
+from vllm_spyre.host import has_own_process
 from vllm_spyre.log import get_logger
 
 logger = get_logger(__name__)
@@ -78,7 +77,7 @@ class SendnnBackend(CardBackend):
 
     def seal(self) -> None:
         super().seal()
-        if self.settings.override_signals_handler and _has_own_process():
+        if self.settings.override_signals_handler and has_own_process():
             # The runtime's logger replaces them behind Python's back, which spoils a clean stop.
             for number, handler in self._handlers.items():
                 if handler is not None:
@@ -115,10 +114,3 @@ def _require_graph_cache() -> None:
             f"VLLM_SPYRE_REQUIRE_PRECOMPILED_DECODERS is set, but TORCH_SENDNN_CACHE_DIR={folder} "
             "is empty. Point it at a precompiled cache, or fill it with `vllm-spyre precompile`."
         )
-
-
-def _has_own_process() -> bool:
-    return (
-        multiprocessing.parent_process() is not None
-        and threading.current_thread() is threading.main_thread()
-    )

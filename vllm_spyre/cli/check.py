@@ -18,10 +18,13 @@ from vllm_spyre.cli.engine_args import add_engine_arguments, engine_config
 from vllm_spyre.cli.engines import variables
 from vllm_spyre.config.summary import choices, programs, summarise
 from vllm_spyre.deployment import Deployment
+from vllm_spyre.download import adapter_folder
 from vllm_spyre.envs import read_settings
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.memory import memory_budget
 from vllm_spyre.model.checkpoint import Checkpoint
+from vllm_spyre.model.weights import StoredWeights
+from vllm_spyre.ranks import named_cards
 from vllm_spyre.versions import installed_versions
 
 JSON_VERSION = 1
@@ -72,7 +75,7 @@ def _check_own_flags(args: argparse.Namespace) -> None:
 
 def _rehearse_start(config: VllmConfig, deployment: Deployment) -> None:
     """Take the steps of a worker's start that need neither weights nor a card."""
-    cards, needed = _cards(), deployment.tensor_parallel * deployment.engines_on_host
+    cards, needed = named_cards(os.environ), deployment.tensor_parallel * deployment.engines_on_host
     if deployment.backend == "sendnn" and 0 < len(cards) < needed:
         raise ConfigError(
             f"This needs {needed} cards, but the environment names {len(cards)}. Ask for more, or "
@@ -82,17 +85,14 @@ def _rehearse_start(config: VllmConfig, deployment: Deployment) -> None:
         with variables({}):  # a back end exports the compiler's
             create_backend(deployment, read_settings())
     folder = Path(config.model_config.model_weights or config.model_config.model)
-    if folder.is_dir() and config.load_config.load_format != "dummy":
-        Checkpoint(folder)  # reads only the headers, which show a file that is cut short
-
-
-def _cards() -> list[str]:
-    """As IBM's image and device plugin name them. No call to the card's runtime lists them."""
-    listed = os.environ.get("SPYRE_DEVICES", "").replace(",", " ").split()
-    addresses = [value for name, value in os.environ.items() if name.startswith("AIU_WORLD_RANK_")]
-    count = os.environ.get("AIU_WORLD_SIZE", "")
-    numbered = [str(card) for card in range(int(count))] if count.isdecimal() else []
-    return listed or sorted(addresses) or numbered
+    adapter = adapter_folder(config, read_settings().lora_adapter)
+    if not folder.is_dir() or config.load_config.load_format == "dummy":
+        return
+    # The headers alone show a file that is cut short, and keys that do not match.
+    if deployment.mode == "pooling" or deployment.model.takes_images:
+        Checkpoint(folder)
+    else:
+        StoredWeights(folder, config.model_config.hf_config, "", adapter)
 
 
 def _findings(deployment: Deployment) -> dict[str, Any]:
@@ -102,7 +102,7 @@ def _findings(deployment: Deployment) -> dict[str, Any]:
         "version": JSON_VERSION,
         "packages": installed_versions(),
         "backend": deployment.backend,
-        "cards": _cards(),
+        "cards": named_cards(os.environ),
         "architecture": deployment.model.architecture,
         "profile": deployment.profile,
         "mode": deployment.mode,

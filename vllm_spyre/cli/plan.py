@@ -3,11 +3,9 @@
 import argparse
 import json
 import logging
-import os
 import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +15,7 @@ from vllm.config import VllmConfig
 
 from vllm_spyre import envs
 from vllm_spyre.cli.engine_args import add_engine_arguments, engine_config
+from vllm_spyre.cli.engines import variables
 from vllm_spyre.config.choices import CARD_MAX_CONTEXT
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.errors import ConfigError
@@ -94,28 +93,13 @@ def _card_config(args: argparse.Namespace, choice: Choice, hush: int) -> VllmCon
     """The emulator has the card's limits. Logs up to the level `hush` are dropped."""
     logging.disable(logging.NOTSET if "log_level" in args else hush)
     try:
-        with _settings({f"{envs.PREFIX}DYNAMO_BACKEND": "emulator", **choice.variables}):
+        with variables({f"{envs.PREFIX}DYNAMO_BACKEND": "emulator", **choice.variables}):
             # A vision model's processor would need the tokenizer, and a trace has no images.
             return engine_config(
                 args, skip_tokenizer_init=True, language_model_only=True, **choice.flags
             )
     finally:
         logging.disable(logging.NOTSET)
-
-
-@contextmanager
-def _settings(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set variables for a while, in place of their values under either prefix."""
-    names = envs.ours(variables).values()
-    replaced = [variable for variable, name in envs.ours(os.environ).items() if name in names]
-    before = {variable: os.environ.pop(variable) for variable in replaced}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for variable in variables:
-            del os.environ[variable]
-        os.environ.update(before)
 
 
 def _refuse_unmodelled(

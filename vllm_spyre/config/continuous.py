@@ -19,6 +19,7 @@ DEFAULT_CHUNK_SIZE = 512
 DEFAULT_MAX_NUM_SEQS = 32
 DEFAULT_HOST_KV_BYTES = 4 * 2**30
 CAUTIOUS_CARD = ContinuousEntry(1, CARD_MAX_CONTEXT, max_batch=32, max_volume=131072)
+MOST_BLOCKS = 8192  # that any published deployment has; the compiler cannot say what fits
 OLD_SENDNN_BLOCKS = 2080  # all that torch_sendnn held before 1.0.3
 
 
@@ -29,11 +30,19 @@ def resolve_continuous(
     if flags.enable_chunked_prefill is False:
         raise ConfigError(
             "--no-enable-chunked-prefill cannot be served: continuous batching always prefills in "
-            "chunks. Remove the flag, or raise --max-num-batched-tokens to your longest prompt."
+            "chunks. Remove the flag. --max-num-batched-tokens sets their size."
         )
     entry, origin = _card_entry(base, flags, settings, profile)
     length, source = _default_length(base, flags, entry, origin)
-    sizer = _Sizer(base, flags, settings, machine, entry, origin)
+    deployment = _longest_that_fits(
+        _Sizer(base, flags, settings, machine, entry, origin), length, source
+    )
+    if entry and entry is not CAUTIOUS_CARD:
+        _report_beyond_profile(deployment.limits, entry, settings)
+    return deployment
+
+
+def _longest_that_fits(sizer: "_Sizer", length: int, source: str) -> Deployment:
     try:
         return sizer.at(length, source)
     except _TooLong as error:
@@ -42,7 +51,7 @@ def resolve_continuous(
         if fitting is None:
             raise ConfigError(f"{error} No shorter --max-model-len fits either.") from None
         longest = fitting.limits.max_model_len
-        if flags.max_model_len is not None:
+        if sizer.flags.max_model_len is not None:
             raise ConfigError(f"{error} Or use --max-model-len {longest}, which fits.") from None
         logger.warning("Serving %d tokens of context, not %d. %s", longest, length, error)
         return fitting
@@ -213,7 +222,7 @@ class _Sizer:
         # The compiler wants a multiple of its largest batch, which is never below 2.
         step = max(limits.max_batch, 2) if base.follows_card else 1
         per_request = blocks_for(limits.max_model_len)
-        fewest = round_up(1 + per_request, step)
+        fewest = round_up(1 + max(per_request, limits.min_batch), step)  # warm-up fills a batch
         budget = memory_budget(replace(base, limits=limits))
         room = max(base.memory - budget.total, 0) // base.block_bytes // step * step
 
@@ -221,8 +230,7 @@ class _Sizer:
         asked, source = first_set(
             (flags.num_gpu_blocks_override, "--num-gpu-blocks-override"),
             (by_bytes, "--kv-cache-memory-bytes"),
-            (self._listed_blocks(), self.origin),
-            (round_up(1 + limits.max_num_seqs * per_request, step), "max_num_seqs x max_model_len"),
+            self._default_blocks(limits, step, fewest),
         )
         blocks = asked // step * step
         if blocks != asked:
@@ -248,9 +256,28 @@ class _Sizer:
             )
         return blocks, source
 
-    def _listed_blocks(self) -> int | None:
-        listed = self.entry.num_blocks if self.entry else None
-        release = Version(self.machine.sendnn_version or "0.0.0").release
-        return (
-            min(listed, OLD_SENDNN_BLOCKS) if listed and (0, 0, 0) < release < (1, 0, 3) else listed
-        )
+    def _default_blocks(self, limits: Limits, step: int, fewest: int) -> tuple[int, str]:
+        wanted = round_up(1 + limits.max_num_seqs * blocks_for(limits.max_model_len), step)
+        if self.entry:
+            release = Version(self.machine.sendnn_version or "0.0.0").release
+            known = _known_blocks(self.entry)
+            if (0, 0, 0) < release < (1, 0, 3):
+                known = min(known, OLD_SENDNN_BLOCKS)
+            if self.entry.num_blocks or known < wanted:
+                return max(known // step * step, fewest), self.origin
+        return max(wanted, fewest), "max_num_seqs x max_model_len"
+
+
+def _known_blocks(entry: ContinuousEntry) -> int:
+    full_batch = round_up(1 + entry.max_batch * blocks_for(entry.max_model_len), entry.max_batch)
+    return entry.num_blocks or min(full_batch, MOST_BLOCKS)
+
+
+def _report_beyond_profile(limits: Limits, entry: ContinuousEntry, settings: Settings) -> None:
+    known = {
+        "max_batch": entry.max_batch,
+        "max_volume": entry.max_volume or entry.max_batch * entry.max_model_len,
+        "num_blocks": _known_blocks(entry),
+    }
+    if over := [f"{name} over {most}" for name, most in known.items() if vars(limits)[name] > most]:
+        report_unlisted(f"this model with {' and '.join(over)}", settings)

@@ -41,6 +41,7 @@ REFUSED = {
         "Per-request LoRA",
         f"{_FIXED_WEIGHTS}; VLLM_SPYRE_LORA_ADAPTER merges one adapter at load",
     ),
+    "quantization": ("Naming a quantisation", "an FP8 checkpoint's own config is always read"),
     "quantization_config": ("Online quantisation", "use a compressed-tensors FP8 checkpoint"),
     "async_scheduling": ("Asynchronous scheduling", "each step is planned from the last one's end"),
     "long_prefill_token_threshold": ("A prefill threshold", _OWN_STEPS),
@@ -67,7 +68,7 @@ SERVED = frozenset(
     model model_weights served_model_name tokenizer hf_config_path runner convert
     skip_tokenizer_init tokenizer_mode trust_remote_code allowed_local_media_path
     allowed_media_domains download_dir load_format config_format ignore_patterns revision
-    code_revision tokenizer_revision hf_token hf_overrides dtype kv_cache_dtype quantization seed
+    code_revision tokenizer_revision hf_token hf_overrides dtype kv_cache_dtype seed
     generation_config override_generation_config
 
     max_model_len max_num_seqs max_num_active_seqs max_num_batched_tokens max_num_queued_reqs

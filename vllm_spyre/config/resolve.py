@@ -66,11 +66,28 @@ def resolve(model: ModelSpec, flags: Flags, machine: Machine) -> Deployment:
     else:
         deployment = resolve_pooling(base, flags, settings, profile)
 
+    _check_compiler_limits(deployment, machine)
     if backend == "emulator":
         _warn_if_host_is_small(deployment, machine)
     if model.sliding_window and deployment.limits.max_model_len > model.sliding_window:
-        select_attention(replace(needs, sliding_window=model.sliding_window), attention.name)
+        select_attention(replace(needs, sliding_window=model.sliding_window), settings.attention)
     return deployment
+
+
+def _check_compiler_limits(deployment: Deployment, machine: Machine) -> None:
+    """Shapes set their own limits, so there the volume is only a ceiling."""
+    volume = "VLLM_DT_MAX_BATCH_TKV_LIMIT"
+    read = envs.COMPILER_LIMITS if deployment.mode == "continuous" else (volume,)
+    for name in machine.environ:
+        if name.startswith("VLLM_DT_") and name not in read:
+            logger.warning("%s sets no limit: in this mode only %s can.", name, ", ".join(read))
+    most = envs.read_compiler_limit(volume, machine.environ)
+    for shape in deployment.limits.static_shapes:
+        if most and shape.volume > most:
+            raise ConfigError(
+                f"The shape {shape} has a volume of {shape.volume}, over {volume}={most}. "
+                "Raise the variable, or use a smaller shape."
+            )
 
 
 def _warn_if_host_is_small(deployment: Deployment, machine: Machine) -> None:

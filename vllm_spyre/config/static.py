@@ -7,7 +7,7 @@ from vllm_spyre.deployment import Deployment
 from vllm_spyre.envs import Settings
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.memory import gib, memory_budget
-from vllm_spyre.profiles import Profile
+from vllm_spyre.profiles import Profile, StaticEntry
 from vllm_spyre.shapes import BLOCK_SIZE, Limits, StaticShape, round_up
 
 DEFAULT_SHAPE = StaticShape(prompt_len=64, new_tokens=20, batch_size=1)
@@ -80,11 +80,17 @@ def with_shapes(
     sources = dict.fromkeys(("max_model_len", "max_num_seqs"), "static_shapes")
     if flags.max_num_seqs:
         sources["max_num_seqs"] = "--max-num-seqs"
-    return replace(deployment, sources={**base.sources, "static_shapes": source, **sources})
+    variables = {k: str(v) for entry in _entries(base, profile) for k, v in entry.variables.items()}
+    sources = {**base.sources, "static_shapes": source, **sources}
+    return replace(deployment, card_variables=variables, sources=sources)
 
 
 def listed_shapes(base: Deployment, profile: Profile | None) -> list[StaticShape]:
-    return [e.shape for e in (profile.static if profile else ()) if e.cards == base.tensor_parallel]
+    return [entry.shape for entry in _entries(base, profile)]
+
+
+def _entries(base: Deployment, profile: Profile | None) -> list[StaticEntry]:
+    return [e for e in (profile.static if profile else ()) if e.cards == base.tensor_parallel]
 
 
 def _holds(large: StaticShape, small: StaticShape) -> bool:

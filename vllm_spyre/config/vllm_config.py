@@ -13,9 +13,12 @@ from vllm_spyre.config.resolve import resolve
 from vllm_spyre.config.summary import summarise
 from vllm_spyre.config.vision import configure_images, within_exact_context
 from vllm_spyre.deployment import FP8, Deployment
+from vllm_spyre.envs import read_settings
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
 from vllm_spyre.model.describe import describe_model
+from vllm_spyre.model.encoder_spec import is_classifier
+from vllm_spyre.model.lora import check_adapter_base
 from vllm_spyre.model.quantization import check_card_scheme, fp8_scheme
 
 logger = get_logger(__name__)
@@ -24,7 +27,7 @@ LOAD_FORMATS = ("auto", "hf", "safetensors", "dummy")
 SCHEDULERS = {
     "continuous": "vllm_spyre.scheduler.continuous.ContinuousScheduler",
     "static": "vllm_spyre.scheduler.static.StaticScheduler",
-    "pooling": "vllm_spyre.scheduler.static.StaticScheduler",
+    "pooling": "vllm_spyre.scheduler.pooling.PoolingScheduler",
 }
 
 
@@ -34,6 +37,10 @@ def configure(config: VllmConfig) -> None:
         flags = _read_flags(config)
         model = describe_model(config.model_config.hf_config, flags.pooling)
         _refuse_unserved(config)
+        if flags.pooling:
+            _refuse_unserved_pooling(config)
+        elif read_settings().lora_adapter:
+            check_adapter_base(config.load_config.load_format == "dummy", model.fp8_weights)
         if model.takes_images:
             flags = within_exact_context(flags, config.model_config.hf_config)
         deployment = resolve(model, flags, Machine.here(os.environ))
@@ -79,11 +86,6 @@ def _refuse_unserved(config: VllmConfig) -> None:
             f"--load-format {config.load_config.load_format} is not supported. "
             f"Use one of {', '.join(LOAD_FORMATS)}."
         )
-    if config.model_config.quantization not in (None, "compressed-tensors"):
-        raise ConfigError(
-            f"--quantization {config.model_config.quantization} is not supported. Remove the flag, "
-            "and use an unquantised or a compressed-tensors FP8 checkpoint."
-        )
     if (executor := config.parallel_config.distributed_executor_backend) not in ("uni", "mp"):
         raise ConfigError(f"--distributed-executor-backend {executor} is not supported. Use mp.")
     if speculation := config.speculative_config:
@@ -107,6 +109,20 @@ def _refuse_unserved(config: VllmConfig) -> None:
                 "combined: vLLM can then cache a block that was never finished. "
                 "Add --no-enable-prefix-caching."
             )
+
+
+def _refuse_unserved_pooling(config: VllmConfig) -> None:
+    model = config.model_config
+    if model.pooler_config.tok_pooling_type == "STEP":
+        raise ConfigError(
+            "STEP pooling is for reward models, which are not supported. Remove it from "
+            "--pooler-config."
+        )
+    if model.convert_type == "classify" and not is_classifier(model.hf_config):
+        raise ConfigError(
+            f"--convert classify needs a classifier, and {model.architecture} has none. Serve a "
+            "...ForSequenceClassification checkpoint."
+        )
 
 
 def _check_card_fp8(config: VllmConfig, deployment: Deployment) -> None:

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.model.architectures import dimensions
+from vllm_spyre.model.lora import check_adapter_base
 from vllm_spyre.model.quantization import fp8_scheme
 from vllm_spyre.model.skeleton import build_skeleton, use_fp8_linears
 from vllm_spyre.model.weight_map import ATTENTION_OUTPUT, KEY, MLP_OUTPUT, QUERY, VALUE, WeightMap
@@ -30,18 +31,14 @@ def load_decoder(
     Only keys that start with `prefix` are the decoder's, as in a vision model's checkpoint.
     """
     scheme = fp8_scheme(hf_config)
-    if adapter and (folder is None or scheme):
-        base = "random weights (--load-format dummy)" if folder is None else "FP8 weights"
-        raise ConfigError(
-            f"A LoRA adapter cannot be merged into {base}. Serve the unquantised checkpoint that "
-            "it was trained on, or unset VLLM_SPYRE_LORA_ADAPTER."
-        )
+    if adapter:
+        check_adapter_base(is_random=folder is None, is_fp8=scheme is not None)
     weights = (
         StoredWeights(folder, hf_config, prefix, adapter) if folder else RandomWeights(hf_config)
     )
     size = dimensions(hf_config)
     sources = WeightMap(hf_config.model_type, size)
-    model = build_skeleton(hf_config, deployment.head_size, _positions(deployment), group)
+    model = build_skeleton(hf_config, deployment.head_size, deployment.limits.max_tkv, group)
     kept_in_fp8 = set()
     if scheme and deployment.follows_card:
         kept_in_fp8 = use_fp8_linears(model, scheme, lambda n: weights.is_fp8(sources[n].module))
@@ -67,12 +64,6 @@ def load_decoder(
             setattr(module, kind, nn.Parameter(tensor, requires_grad=False))
     decoder: nn.Module = model.eval()
     return decoder
-
-
-def _positions(deployment: Deployment) -> int:
-    """A static batch runs its filler rows to the end of the shape, whatever the longest request."""
-    limits = deployment.limits
-    return max([limits.max_tkv, *(s.prompt_len + s.new_tokens for s in limits.static_shapes)])
 
 
 def _widen(name: str, kind: str, tensor: torch.Tensor, narrow: int, wide: int) -> torch.Tensor:

@@ -46,6 +46,15 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+def check_adapter_base(is_random: bool, is_fp8: bool) -> None:
+    if is_random or is_fp8:
+        base = "random weights (--load-format dummy)" if is_random else "FP8 weights"
+        raise ConfigError(
+            f"A LoRA adapter cannot be merged into {base}. Serve the unquantised checkpoint that "
+            "it was trained on, or unset VLLM_SPYRE_LORA_ADAPTER."
+        )
+
+
 def _refusal(folder: Path, reason: str) -> ConfigError:
     return ConfigError(
         f"The adapter in {folder} cannot be merged at load: {reason}. Merge it with PEFT's "

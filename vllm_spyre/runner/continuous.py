@@ -10,7 +10,7 @@ from vllm_spyre.model.warmup import warm_up_paged
 from vllm_spyre.runner.generation import GenerationRunner
 from vllm_spyre.runner.requests import RequestState, Row
 from vllm_spyre.sampling.prompt_logprobs import PromptScorer
-from vllm_spyre.shapes import BLOCK_SIZE
+from vllm_spyre.shapes import BLOCK_SIZE, round_up
 
 
 class ContinuousRunner(GenerationRunner):
@@ -52,12 +52,11 @@ class ContinuousRunner(GenerationRunner):
         return self._decoder.decode(tokens, positions, blocks)
 
     def _prefill_and_score(self, row: Row, scorer: PromptScorer) -> torch.Tensor:
-        """A call returns logits for its last block only, so each block gets a call of its own."""
-        request = row.request
-        for start in range(row.start, row.end, BLOCK_SIZE):
-            end = min(start + BLOCK_SIZE, row.end)
-            logits = self._prefill(request, start, end, end - start)
-            first, stop = max(start, scorer.positions.start), min(end, scorer.positions.stop)
-            if first < stop:
-                scorer.add(first, logits[first - start : stop - start])
+        """The scheduler ends such a chunk with the first block that has positions to score."""
+        request, start, end, _ = row
+        last_block = round_up(end, BLOCK_SIZE) - BLOCK_SIZE
+        logits = self._prefill(request, start, end, wanted=end - last_block)
+        first, stop = max(last_block, scorer.positions.start), min(end, scorer.positions.stop)
+        if first < stop:
+            scorer.add(first, logits[first - last_block : stop - last_block])
         return logits[-1:]

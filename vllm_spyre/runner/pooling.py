@@ -12,7 +12,6 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
 from vllm_spyre.backend.base import Backend
-from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
 from vllm_spyre.model.batch_encoder import BatchEncoder, EncoderInput
 from vllm_spyre.model.encoder import Encoder
@@ -93,16 +92,6 @@ def _if_finite(request: NewRequestData, result: torch.Tensor) -> torch.Tensor | 
 
 def _create_pooler(config: VllmConfig, encoder: Encoder) -> DispatchPooler:
     model, pooling = config.model_config, config.model_config.pooler_config
-    if pooling.tok_pooling_type == "STEP":
-        raise ConfigError(
-            "STEP pooling is for reward models, which are not supported. Remove it from "
-            "--pooler-config."
-        )
-    if model.convert_type == "classify" and encoder.classifier is None:
-        raise ConfigError(
-            f"--convert classify needs a classifier, and {model.architecture} has none. Serve a "
-            "...ForSequenceClassification checkpoint."
-        )
     with set_current_vllm_config(config):
         if encoder.classifier is None or model.convert_type == "embed":
             return DispatchPooler.for_embedding(pooling)

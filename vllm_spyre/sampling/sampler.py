@@ -75,7 +75,8 @@ class Sampler:
         speculation = vllm_config.speculative_config
         self._max_drafts: int = speculation.num_speculative_tokens if speculation else 0
         self._row_numbers = np.arange(max_rows)
-        self._seeds = np.random.default_rng(model_config.seed % 2**64)
+        engine = vllm_config.parallel_config.data_parallel_index  # or all engines would draw alike
+        self._seeds = np.random.default_rng([model_config.seed % 2**64, engine])
         self._lottery = Lottery(self._vocab_size)
         self._custom = CustomProcessors(vllm_config)
         self._requests: dict[str, _Request] = {}

@@ -82,6 +82,9 @@ class ContinuousScheduler(PlannedScheduler):
         start = self._prefix_hit(request) if is_new else request.num_computed_tokens
         # num_tokens, because a preempted request also recomputes what it generated.
         end = chunk_end(request.num_tokens, start, self.limits.chunk_size)
+        if (first := _first_scored(request)) is not None:
+            # A call gives logits for its last block only, so each scored block is a chunk.
+            end = min(end, round_up(max(start, first) + 1, BLOCK_SIZE))
         return Plan(
             {request.request_id: end - start}, {request.request_id: start} if is_new else {}
         )
@@ -91,10 +94,6 @@ class ContinuousScheduler(PlannedScheduler):
         # Under speculation, vLLM would pad a start of one token with drafts.
         leave = 2 if self.limits.max_drafts else 1
         hit = min(hit, request.get_max_cache_hit_length(max(request.num_tokens - leave, 0)))
-        if request.has_encoder_inputs:
-            # vLLM strips the images that a hit covers, but the card reruns the hit's last chunk.
-            end = chunk_end(request.num_tokens, hit, self.limits.chunk_size)
-            return max(round_up(end, BLOCK_SIZE) - self.limits.chunk_size, 0)
         return hit - hit % BLOCK_SIZE
 
     def _plan_decode(self, requests: list[Request]) -> Plan:
@@ -110,3 +109,10 @@ class ContinuousScheduler(PlannedScheduler):
         if self._sit_outs:
             requests = self._sit_outs.thin(requests)
         return Plan({request.request_id: 1 + len(request.spec_token_ids) for request in requests})
+
+
+def _first_scored(request: Request) -> int | None:
+    """Where the prompt logprobs that are still owed begin."""
+    params = request.sampling_params
+    asked = params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
+    return (params.prompt_logprob_start or 0) if asked and not request.num_output_tokens else None
