@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import median
 
 import torch
 import transformers
@@ -83,26 +84,25 @@ def busy_core(client: Client) -> Iterator[Check]:
 def scaling(client: Client, spec: ModelSpec) -> Iterator[Check]:
     """A step may take longer by what the added reading and arithmetic take, and no more."""
     machine = Machine.measure()
-
-    def step_seconds(clients: int, context: int) -> tuple[float, float]:
-        """Measured, and at the machine's limit. The prompts are in the prefix cache."""
-        workload = Workload(clients, clients, (context, context), (DECODED + 1, DECODED + 1))
-        requests = workload.draw()
-        prompts_only = [(prompt, 1) for prompt, _ in requests]
-        client.send(prompts_only, clients)
-        decoding = min(client.send(requests, clients) for _ in range(2))
-        decoding -= min(client.send(prompts_only, clients) for _ in range(2))
-        least = machine.decode_seconds(spec, workload, kv_bytes=DTYPE_BYTES["float32"])
-        return decoding / DECODED, least / DECODED
-
     cases = {
         "context (193 to 1,921)": [(1, 193), (1, 1921)],
         "clients (3 to 30)": [(3, 65), (30, 65)],
     }
     for name, sizes in cases.items():
-        (small, least_small), (large, least_large) = (step_seconds(*size) for size in sizes)
-        bound = least_large / least_small * NOISE
-        yield Check(f"Growth of a step's time, ten times the {name}", large / small, bound)
+        workloads = [Workload(n, n, (prompt, prompt), (DECODED, DECODED)) for n, prompt in sizes]
+        small, large = (workload.draw() for workload in workloads)
+        # In turns, since the machine's speed drifts.
+        growth = median(_decoding(client, large) / _decoding(client, small) for _ in range(5))
+        least = [machine.decode_seconds(spec, each, DTYPE_BYTES["float32"]) for each in workloads]
+        bound = least[1] / least[0] * NOISE
+        yield Check(f"Growth of a step's time, ten times the {name}", growth, bound)
+
+
+def _decoding(client: Client, requests: list[tuple[list[int], int]]) -> float:
+    """Seconds after the first tokens. The prompts come from the prefix cache."""
+    prompts_only = [(prompt, 1) for prompt, _ in requests]
+    prefill = min(client.send(prompts_only, len(requests)) for _ in range(2))
+    return client.send(requests, len(requests)) - prefill
 
 
 def run_checks(model: str) -> Iterator[Check]:
