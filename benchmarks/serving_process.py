@@ -50,8 +50,9 @@ def serve(model: str, *flags: str, backend: str = "cpu", sequences: int = 8) -> 
                 time.sleep(0.1)
             yield Server(client, process, time.perf_counter() - started)
         finally:
-            with suppress(psutil.NoSuchProcess):
-                for member in [*process.children(recursive=True), process]:
+            children = process.children(recursive=True) if process.poll() is None else []
+            for member in [*children, process]:
+                with suppress(psutil.NoSuchProcess):
                     member.kill()
             process.wait()
 

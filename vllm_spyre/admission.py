@@ -27,6 +27,9 @@ def check_request(
     tokens = prompt["prompt_token_ids"]
     if not all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, tokens))):
         raise VLLMValidationError("Token ids must be whole numbers.", parameter="prompt")
+    # For a vision model, vLLM admits every id of the tokenizer, which may know more than the model.
+    if (highest := max(tokens, default=0)) >= deployment.model.vocab_size:
+        raise VLLMValidationError(f"Token id {highest} is out of vocabulary.", parameter="prompt")
     if isinstance(params, PoolingParams):
         _check_length(deployment, len(tokens))
         check_pooling_params(params, len(tokens), config.model_config.hf_config)

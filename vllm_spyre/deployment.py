@@ -39,6 +39,11 @@ class ModelSpec:
     can_widen_heads: bool = False
     longest_input: int = 0  # of an encoder: what its position table holds
 
+    @property
+    def card_head_size(self) -> int:
+        """The compiler wants a decoder's heads of 64 widened."""
+        return 128 if self.head_size == 64 and self.can_widen_heads else self.head_size
+
 
 @dataclass(frozen=True)
 class Deployment:

@@ -63,6 +63,9 @@ class SpyrePlatform(Platform):
                 choices=["spyre"],
                 help="Accepted for clarity: installing vllm-spyre is what selects the platform.",
             )
+            if parser.get_default("middleware") is not None:  # only a server's parser has it
+                screens = ["vllm_spyre.http_screen.BodyScreen", "vllm_spyre.http_screen.KeyScreen"]
+                parser.set_defaults(middleware=screens)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

@@ -1,8 +1,8 @@
 """Sets up a worker process: its share of the host, its log, and its place among the ranks."""
 
 import os
+import re
 import sys
-from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from vllm.config import ParallelConfig
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 
 from vllm_spyre import host
+from vllm_spyre.cards import own_cards
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.envs import Settings
 from vllm_spyre.errors import ConfigError
@@ -35,41 +36,6 @@ def set_up_process(parallel: ParallelConfig, deployment: Deployment, settings: S
         os.environ.update(own_cards(engine, engines, ranks, os.environ))
 
 
-def named_cards(environ: Mapping[str, str]) -> list[str]:
-    """As IBM's image and device plugin name them. No call to the card's runtime lists them."""
-    addresses = [value for name, value in environ.items() if name.startswith("AIU_WORLD_RANK_")]
-    return (
-        sorted(addresses)
-        if addresses and "SPYRE_DEVICES" not in environ
-        else _card_indices(environ)
-    )
-
-
-def _card_indices(environ: Mapping[str, str]) -> list[str]:
-    count = environ.get("AIU_WORLD_SIZE", "")
-    numbered = [str(card) for card in range(int(count))] if count.isdecimal() else []
-    return environ.get("SPYRE_DEVICES", "").replace(",", " ").split() or numbered
-
-
-def own_cards(engine: int, engines: int, ranks: int, environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables that give one data-parallel engine its slice of the host's cards."""
-    cards = _card_indices(environ) or [str(card) for card in range(engines * ranks)]
-    if len(cards) < engines * ranks:
-        raise ConfigError(
-            f"{engines} engines of {ranks} rank(s) need {engines * ranks} cards, but SPYRE_DEVICES "
-            f"or AIU_WORLD_SIZE gives {len(cards)}. Lower --data-parallel-size-local."
-        )
-    first = engine * ranks
-    variables = {
-        "SPYRE_DEVICES": ",".join(cards[first : first + ranks]),
-        "AIU_WORLD_SIZE": str(ranks),
-    }
-    for rank in range(ranks):
-        if address := environ.get(f"AIU_WORLD_RANK_{first + rank}"):
-            variables[f"AIU_WORLD_RANK_{rank}"] = address
-    return variables
-
-
 def _size_thread_pools(share: int) -> None:
     """OMP_NUM_THREADS may lower a worker's share but not raise it: images set it to the host's."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
@@ -80,10 +46,19 @@ def _size_thread_pools(share: int) -> None:
 
 
 def _keep_to_own_cores(engine: int, engines: int) -> None:
-    cores = sorted(os.sched_getaffinity(0))
+    cores = sorted(os.sched_getaffinity(0), key=_physical_core)
     if own := cores[engine * len(cores) // engines : (engine + 1) * len(cores) // engines]:
         logger.info("Engine %d runs on cores %s.", engine, own)
         os.sched_setaffinity(0, own)
+
+
+def _physical_core(cpu: int) -> tuple[int, int]:
+    """Sorts the threads of one core together, so that they go to one engine."""
+    try:
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        return int(re.split("[,-]", siblings.read_text())[0]), cpu
+    except (OSError, ValueError):
+        return cpu, cpu
 
 
 def _redirect_output(folder: str, rank: int) -> None:
@@ -107,5 +82,5 @@ def join_ranks(parallel: ParallelConfig, settings: Settings, rendezvous: str) ->
     init_distributed_environment(size, rank, rendezvous, rank, "gloo", timeout)
     ensure_model_parallel_initialized(size, 1)
     # Compiled collectives find their group by this name.
-    torch._C._distributed_c10d._register_process_group("default", dist.group.WORLD)
+    torch._C._distributed_c10d._register_process_group("default", dist.group.WORLD)  # type: ignore[arg-type]
     dist.all_reduce(torch.zeros(1))

@@ -45,8 +45,7 @@ class Limits:
     chunk_size: int = 0  # continuous batching only
     min_batch: int = 1  # a smaller decode repeats its last row
     max_drafts: int = 0  # extra decode rows for each request
-    # The padded KV tokens that cost as much to read as the weights do. None if padding is free.
-    call_cost: int | None = None
+    call_cost: int = 0  # the padded KV tokens that cost the card as much to read as the weights
     interleave: bool = True  # whether decode steps run while prompts are being prefilled
     static_shapes: tuple[StaticShape, ...] = ()
 
@@ -125,6 +124,8 @@ def chunk_layout(start: int, end: int, blocks: Sequence[int], chunk_size: int) -
         raise ValueError(f"tokens [{start}, {end}) are not part of one chunk of {chunk_size}")
     left_pad = -padded_end % chunk_size
     own = list(blocks[: padded_end // BLOCK_SIZE])
+    if len(own) * BLOCK_SIZE < end:
+        raise ValueError(f"{len(own)} blocks do not hold {end} tokens")
     return ChunkLayout(
         size=chunk_size,
         positions=range(max(origin, 0), end),
@@ -148,10 +149,6 @@ class DecodeLayout:
     @property
     def positions(self) -> list[int]:
         return [tkv - pad - 1 for tkv, pad in zip(self.tkv, self.left_pad, strict=True)]
-
-    @property
-    def volume(self) -> int:
-        return len(self.tables) * len(self.tables[0]) * BLOCK_SIZE
 
 
 def decode_layout(positions: Sequence[int], blocks: Sequence[list[int]]) -> DecodeLayout:
@@ -208,9 +205,8 @@ def micro_batch_boundaries(widths: Sequence[int], limits: Limits) -> list[int]:
     """
     rows = len(widths)
     volume = rows * widths[-1] * BLOCK_SIZE
-    call_cost = limits.call_cost or volume  # where padding is free, no cut is worth a call
     padding = volume - sum(widths) * BLOCK_SIZE
-    if rows <= limits.rows_at(widths[-1]) and padding <= call_cost:
+    if rows <= limits.rows_at(widths[-1]) and padding <= limits.call_cost:
         return []
     costs, cuts = [0], [0]  # for each number of leading rows: their least cost, and their last cut
     for stop, width in enumerate(widths, start=1):
@@ -220,7 +216,7 @@ def micro_batch_boundaries(widths: Sequence[int], limits: Limits) -> list[int]:
         for size in range(1, min(limits.min_batch, len(options) + 1)):
             options[-size] += (limits.min_batch - size) * row_cost
         cheapest = min(options)
-        costs.append(cheapest + call_cost)
+        costs.append(cheapest + limits.call_cost)
         cuts.append(first + options.index(cheapest))
     boundaries = []
     while rows := cuts[rows]:

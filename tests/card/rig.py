@@ -16,7 +16,9 @@ from vllm_spyre.model.static_decoder import StaticDecoder
 from vllm_spyre.model.warmup import warm_up_paged, warm_up_static
 from vllm_spyre.shapes import Limits, chunk_end
 
-PAGED = Limits(512, max_num_seqs=4, max_batch=4, max_volume=1024, num_blocks=32, chunk_size=128)
+PAGED = Limits(
+    512, max_num_seqs=4, max_batch=4, max_volume=1024, num_blocks=32, chunk_size=128, call_cost=1024
+)
 
 
 def static_limits(*shapes):

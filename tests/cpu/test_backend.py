@@ -11,11 +11,18 @@ import torch
 
 from tests.cpu.conftest import needs_kernels, threads
 from tests.support.decoders import last_logprobs, start_decoder
-from tests.support.reference import random_tokens, reference_logprobs, reference_model
+from tests.support.engines import SMALL, generate, greedy, make_config, make_llm
+from tests.support.reference import (
+    assert_greedy,
+    random_tokens,
+    reference_logprobs,
+    reference_model,
+)
 from tests.support.tiny_models import save_decoder
 from vllm_spyre.backend.cpu import compiler
 from vllm_spyre.backend.cpu.plan import Plan
 from vllm_spyre.backend.cpu.processor import processor
+from vllm_spyre.deployment import Deployment
 from vllm_spyre.errors import DeviceError
 from vllm_spyre.model.inputs import chunk_inputs
 from vllm_spyre.shapes import chunk_layout
@@ -136,21 +143,33 @@ def test_embeddings_give_the_logits_of_their_tokens(tmp_path):
             "a processor with AVX2",
             marks=needs_kernels,
         ),
+        pytest.param(
+            lambda: mock.patch("llvmlite.binding.check_jit_execution", side_effect=OSError),
+            "permission to run generated code",
+            marks=needs_kernels,
+        ),
     ],
 )
 def test_another_processor_falls_back_and_says_so(tiny_llama, log, machine, need):
     with machine():
-        decoder = start(tiny_llama)
-    assert log.text.count(f"The CPU kernels need {need}. Using plain fp32 PyTorch") == 1
-    assert isinstance(decoder._program.head, torch.nn.Linear)
-    assert_matches_transformers(decoder, tiny_llama)
+        config = make_config(tiny_llama, "cpu")
+    assert log.text.count(f"The CPU kernels need {need}. Using plain PyTorch") == 1
+    deployment = Deployment.stored_in(config.additional_config)
+    assert (deployment.backend, deployment.dtype) == ("eager", "float32")  # and is budgeted so
+
+
+def test_the_fallback_serves(tiny_llama):
+    with mock.patch("platform.machine", return_value="s390x"):
+        llm = make_llm(tiny_llama, "cpu", **SMALL)
+    (output,) = generate(llm, SEQUENCES[:1], greedy(4))
+    assert_greedy(tiny_llama, SEQUENCES[0], list(output.outputs[0].token_ids))
 
 
 @needs_kernels
-def test_the_back_end_loads_without_llvmlite():
+def test_a_missing_llvmlite_is_noticed():
     script = (
         "import sys; sys.modules['llvmlite'] = None; "
-        "from vllm_spyre.backend.cpu.backend import unmet_need; print(unmet_need())"
+        "from vllm_spyre.backend.cpu.processor import unmet_need; print(unmet_need())"
     )
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert output == "the llvmlite package\n"

@@ -165,3 +165,12 @@ def test_a_narrow_cache_rounds_to_nearest_and_saturates(variant, dtype):
     read = variant.attend(torch.zeros(16, 1, 60, 32), *cache, 60, 1, 0.0, 0.02, **inputs)
     largest = torch.finfo(dtype).max
     assert torch.equal(read[:, :, :1], values.clamp(-largest, largest).to(dtype).float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, FP8])
+def test_a_narrow_cache_keeps_nan(dtype):
+    values = torch.tensor([torch.nan, 1.0] * 16).view(1, 1, 1, 32)
+    cache, inputs = junk_cache(2, 1, 32, dtype), paged_inputs([[1]], [1], 1)
+    cpu_paged.store(torch.zeros_like(values), values, *cache, **inputs)
+    read = cpu_paged.attend(torch.zeros_like(values), *cache, 1, 1, 0.0, 0.02, **inputs)
+    torch.testing.assert_close(read, values, equal_nan=True)

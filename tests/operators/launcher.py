@@ -4,9 +4,11 @@ For each line of JSON on stdin it forks, prints the child's pid, and then prints
 The child goes on as the console script would.
 """
 
+import gc
 import itertools
 import json
 import os
+import socket
 import sys
 import time
 from pathlib import Path
@@ -37,6 +39,13 @@ def faulty_call(*arguments):
     return sound_call(*arguments)
 
 
+def let_go_of_the_port():
+    """A spawned engine never holds it, and vLLM trips over a dying process that does."""
+    for thing in gc.get_objects():
+        if type(thing) is socket.socket and thing.family == socket.AF_INET:
+            thing.close()
+
+
 def serve_forks():
     while line := sys.stdin.readline():
         if not (pid := os.fork()):
@@ -52,6 +61,7 @@ if __name__ == "__main__":
     system_utils.cuda_is_in_bad_fork = lambda: False
     order = serve_forks()
     os.setsid()  # so that whatever it leaves behind can be found
+    os.register_at_fork(after_in_child=let_go_of_the_port)
     os.chdir(order["folder"])
     log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)

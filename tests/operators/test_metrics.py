@@ -98,14 +98,14 @@ def test_a_step_that_the_volume_limit_splits(tiny_llama):
     expected = {
         "steps_total decode": 2,
         "device_call_seconds_count decode": 2 * 2,  # a call holds two rows of 256
-        "rows_over_volume_total": 2 * 1,
-        "real_tokens_total decode": 2 * 3,
-        "padded_kv_tokens_total": 2 * 3 * 256,
-        "batch_occupancy_sum decode": 2 * 3 / 8,
+        "rows_over_volume_total": 2 * 2,
+        "real_tokens_total decode": 2 * 4,
+        "padded_kv_tokens_total": 2 * 4 * 256,
+        "batch_occupancy_sum decode": 2 * 4 / 8,
     }
     env = {"VLLM_DT_MAX_BATCH_TKV_LIMIT": "512", "VLLM_SPYRE_CP_INTERLEAVE_STEPS": "0"}
     with metered(tiny_llama, expected, env, **SMALL) as llm:
-        generate(llm, [random_tokens(200, seed) for seed in range(3)], greedy(3))
+        generate(llm, [random_tokens(200, seed) for seed in range(4)], greedy(3))
 
 
 def test_static_batches(tiny_llama):

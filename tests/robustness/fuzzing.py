@@ -36,7 +36,7 @@ STEERING |= {"repetition_penalty", "frequency_penalty", "presence_penalty", "use
 GRAMMARS = {"structured_outputs", "response_format", "tool_choice"}
 
 # Some of vLLM's own refusals describe the fault without its field's name.
-VERDICTS = ("served", "refused", "refused in other words", "known gap")
+VERDICTS = ("served", "refused", "refused in other words")
 
 
 @contextmanager
@@ -52,12 +52,6 @@ def post(server, path, body, timeout=60, **options):
     headers = {**AUTHORIZED, "Content-Type": "application/json"}
     data = json.dumps(body)
     return requests.post(server.url + path, data, headers=headers, timeout=timeout, **options)
-
-
-def is_a_known_gap(change):
-    """vLLM's front end answers these with a 500, as docs/reliability.md says."""
-    ids = [change.get("request_id"), change.get("session_id")]
-    return edges.BROKEN_TEXT in ids or not isinstance(change.get("structured_outputs"), dict | None)
 
 
 def check_generation(model, change, reply):
@@ -131,7 +125,7 @@ class Route:
         else:
             status = reply.status_code
         if status >= 500:
-            return "known gap" if is_a_known_gap(change) else f"{status}: {reply.text[:200]}"
+            return f"{status}: {reply.text[:200]}"
         if status >= 400:
             named = any(field in reply.text for field in change)
             return "refused" if named else "refused in other words"

@@ -79,6 +79,8 @@ def test_fuzzing_pooling(tmp_path):
     with serve(save_encoder(tmp_path, "BertModel"), backend="emulator") as server:
         for route in POOLING_ROUTES:
             assert_survives_fuzzing(server, route)
+        for route, field in zip(POOLING_ROUTES, ["input", "documents"], strict=True):
+            assert route.judge(server, {field: ["11"] * 16385}) == "refused"
 
 
 @pytest.mark.parametrize("token", [-1, VOCAB_SIZE])
@@ -117,6 +119,26 @@ def test_too_many_completions_are_refused(server, change):
     reply = complete(server, **change)
     assert reply.status_code == 400
     assert "1024" in reply.text
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"structured_outputs": "x"},
+        {"request_id": edges.BROKEN_TEXT},
+        {"session_id": edges.BROKEN_TEXT},
+        {"n": 129, "prompt": ["x"] * 128, "temperature": 1},
+    ],
+)
+def test_what_vllms_routes_let_through_is_refused(server, change):
+    reply = complete(server, **change)
+    assert reply.status_code == 400
+    assert reply.json()["error"]["message"].split()[0] in change
+
+
+def test_a_body_over_the_limit_is_refused(server):
+    assert complete(server, user="x" * 2**25).status_code == 413
+    assert COMPLETIONS.judge(server, {}) == "served"
 
 
 def test_a_long_prompt_is_scored_twice_alike(server):
@@ -172,10 +194,15 @@ def test_a_client_that_hangs_up_mid_prefill(server):
 
 
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer another"}])
-@pytest.mark.parametrize("route", DECODER_ROUTES, ids=lambda route: route.path)
-def test_the_api_key_is_needed(server, route, headers):
-    reply = requests.post(server.url + route.path, json=route.sound, headers=headers, timeout=60)
+@pytest.mark.parametrize("path", ["/v1/completions", "/invocations"])
+def test_the_api_key_is_needed(server, path, headers):
+    reply = requests.post(server.url + path, json=COMPLETIONS.sound, headers=headers, timeout=60)
     assert reply.status_code == 401
+    assert post(server, path, COMPLETIONS.sound).ok
+
+
+def test_the_tokenizer_needs_no_key(server):
+    assert requests.post(server.url + "/tokenize", json={"prompt": "x"}, timeout=60).ok
 
 
 def test_a_checkpoints_own_code_is_never_run(server, checkpoint):

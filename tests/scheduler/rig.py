@@ -195,7 +195,7 @@ class Rig:
         for part in shapes.split_decode(layout, cuts):
             call = shapes.fill_decode(part, self.limits.min_batch)
             assert len(call.tables) <= self.limits.max_batch
-            assert call.volume <= self.limits.max_volume
+            assert len(call.tables) * len(call.tables[0]) * 64 <= self.limits.max_volume
             for table, pad, slot in zip(part.tables, part.left_pad, part.slots, strict=True):
                 position, request, is_right = next(remaining)
                 prefixes = self._prefixes[request.id][: position + 1]

@@ -24,9 +24,9 @@ def test_a_queue_starts_in_rounds_that_go_up_and_down_in_length(tiny_llama):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"backend": "eager"}, {"scheduling_policy": "priority"}, {"cache_aware_admission_window": 4}],
+    [{"scheduling_policy": "priority"}, {"cache_aware_admission_window": 4}],
 )
-def test_the_queue_is_not_sorted_on_a_cpu_or_under_another_order(tiny_llama, settings):
+def test_the_queue_is_not_sorted_under_another_order(tiny_llama, settings):
     rig = continuous_rig(tiny_llama, **settings)
     for name, length in MIXED.items():
         rig.add(name, length, 2)
@@ -57,12 +57,19 @@ def test_a_row_that_spills_sits_out_and_all_take_turns(tiny_llama):
     assert longest_stalls(rig.steps)[0] == 1
 
 
-def test_nobody_sits_out_on_a_cpu(tiny_llama):
-    rig = continuous_rig(tiny_llama, "eager", volume=1024, max_num_seqs=5)
-    for name in "abcde":
-        rig.add(name, 200, 50)
-    rig.finish()
-    assert longest_stalls(rig.steps) == (0, 1)
+@pytest.mark.parametrize("backend", ["cpu", "eager"])
+def test_a_cpu_gets_the_cards_schedule(tiny_llama, backend):
+    card, host = (
+        continuous_rig(tiny_llama, name, volume=2048, max_num_seqs=8)
+        for name in ("emulator", backend)
+    )
+    for rig in (card, host):
+        for turn in "12":
+            for name, length in MIXED.items():
+                rig.add(name + turn, length, 50)
+        rig.finish()
+    assert host.steps == card.steps
+    assert max(step.calls for step in host.steps) > 1
 
 
 def test_a_long_request_gets_its_own_call_and_shrinks_nobodys_batch(tiny_llama):
@@ -84,7 +91,6 @@ def test_a_long_request_gets_its_own_call_and_shrinks_nobodys_batch(tiny_llama):
         (6, {}, "ppppdppp"),
         (6, {"max_num_seqs": 2}, "pdpdpdpd"),
         (6, {"max_num_batched_tokens": 1024}, "ppdppdpd"),
-        (6, {"backend": "eager"}, "pdpdpdpd"),
         (1, {"env": {"VLLM_SPYRE_CP_INTERLEAVE_STEPS": "0"}}, "pppppppp"),
     ],
 )

@@ -100,9 +100,9 @@ def test_continuous_batching(tiny_llama, seed):
 
     storm(rig, rng, draw_lengths)
     missed, chunks = longest_stalls(rig.steps)
-    assert missed <= (1 if limits.call_cost else 0)
+    assert missed <= 1
     if interleave:
-        assert chunks <= (8 if limits.call_cost else 1)
+        assert chunks <= 8
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 3))

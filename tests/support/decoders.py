@@ -5,8 +5,9 @@ from pathlib import Path
 import torch
 import transformers
 
-from vllm_spyre.attention.variants import VARIANTS
+from vllm_spyre.attention.selection import Needs, select_attention
 from vllm_spyre.backend import create_backend
+from vllm_spyre.backend.cpu.processor import unmet_need
 from vllm_spyre.deployment import CARD_BACKENDS, FP8, Deployment
 from vllm_spyre.envs import Settings
 from vllm_spyre.model.architectures import describe_decoder
@@ -22,18 +23,12 @@ SHAPE = StaticShape(prompt_len=192, new_tokens=4, batch_size=2)
 def deployment_for(config, backend="eager", mode="continuous", max_model_len=256, **fields):
     """Small limits, and the first attention variant that fits. `fields` replace the defaults."""
     spec = describe_decoder(config)
+    backend = "eager" if backend == "cpu" and unmet_need() else backend
     card = backend in CARD_BACKENDS
     dtype = fields.setdefault("dtype", "float16" if card else "float32")
     kv_dtype = fields.setdefault("kv_dtype", FP8 if card and spec.fp8_weights else dtype)
     head_size = fields.setdefault("head_size", spec.head_size)
-    attention = next(
-        variant.name
-        for variant in VARIANTS.values()
-        if backend in variant.backends
-        and mode in variant.modes
-        and kv_dtype in variant.kv_dtypes
-        and head_size in variant.head_sizes
-    )
+    attention = select_attention(Needs(backend, mode, dtype, kv_dtype, head_size)).name
     limits = Limits(
         max_model_len=max_model_len,
         max_num_seqs=4,

@@ -22,9 +22,11 @@ MAY_IMPORT = {
     "sampling": set(),
     "scheduler": set(),
     "download": set(),
-    "ranks": set(),
-    "config": {"attention", "model", "profiles"},
+    "cards": set(),
+    "ranks": {"cards"},
+    "config": {"attention", "backend", "model", "profiles"},  # only to ask if the kernels can run
     "versions": set(),
+    "http_screen": set(),
     "manifest": {"backend", "versions"},
     "metrics": {"backend", "runner"},
     "pooling_validation": {"model"},

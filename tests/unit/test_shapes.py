@@ -71,6 +71,11 @@ def test_a_short_batch_repeats_its_last_row():
     assert shapes.fill_decode(THREE_ROWS, 2) == THREE_ROWS
 
 
+def test_too_few_blocks_are_an_error():
+    with pytest.raises(ValueError, match="1 blocks do not hold 100 tokens"):
+        shapes.chunk_layout(0, 100, [1], 128)
+
+
 @pytest.mark.parametrize(("start", "end"), [(10, 100), (0, 150), (64, 64)])
 def test_tokens_that_are_not_one_chunk_are_an_error(start, end):
     with pytest.raises(ValueError, match="not part of one chunk"):
@@ -135,7 +140,7 @@ CARDS = st.builds(
     max_batch=st.integers(2, 8),
     max_volume=st.sampled_from([2048, 3072, 8192]),
     min_batch=st.integers(1, 2),
-    call_cost=st.sampled_from([None, 100, 700, 5000]),
+    call_cost=st.sampled_from([0, 100, 700, 5000]),
 )
 
 
@@ -146,7 +151,7 @@ def test_micro_batches_are_the_cheapest_legal_cut(widths, card):
     assert shapes.decode_volumes(widths, card) == volumes
 
     def cost(volumes):
-        return len(volumes) * card.call_cost + sum(volumes) if card.call_cost else len(volumes)
+        return len(volumes) * card.call_cost + sum(volumes)
 
     assert cost(volumes) == min(map(cost, ways.values()))
 

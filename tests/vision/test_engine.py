@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from vllm.exceptions import VLLMValidationError
 
 from tests.support.engines import SMALL, greedy, make_llm, scheduler_of, worker_of
 from tests.vision.models import (
@@ -182,6 +183,17 @@ def test_a_checkpoint_saved_under_the_modules_names(request, family, tmp_path):
     network.save_pretrained(tmp_path, save_original_format=False)
     assert b'"model.language_model.' in (tmp_path / "model.safetensors").read_bytes()
     Engine(str(tmp_path), "eager").check([picture(20, 40), "What is this?"])
+
+
+def test_a_token_that_only_the_tokenizer_knows_is_refused(mistral_3, tmp_path):
+    shutil.copytree(mistral_3, tmp_path, dirs_exist_ok=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer.add_tokens(["<beyond>"])
+    tokenizer.save_pretrained(tmp_path)
+    engine = Engine(str(tmp_path), "eager")
+    with pytest.raises(VLLMValidationError, match="out of vocabulary"):
+        engine.chat(["<beyond>"])
+    engine.check([picture(20, 40), "What is this?"])
 
 
 def test_ministral_3_is_served_as_far_as_it_is_exact(tmp_path):

@@ -12,7 +12,7 @@ from vllm_spyre.shapes import BLOCK_SIZE
 
 
 def allocate_layer(deployment: Deployment) -> tuple[torch.Tensor, torch.Tensor]:
-    """Left unwritten, so that only the blocks in use take up memory."""
+    """Left unwritten, so that a block takes up no memory until it is first used."""
     blocks, heads = deployment.limits.num_blocks, deployment.kv_heads_per_rank
     shape = (blocks, heads, BLOCK_SIZE * deployment.head_size)
     dtype = getattr(torch, deployment.kv_dtype)

@@ -13,6 +13,7 @@ from vllm.config import VllmConfig
 
 from vllm_spyre.backend import create_backend
 from vllm_spyre.backend.compiler_variables import compiler_variables
+from vllm_spyre.cards import named_cards
 from vllm_spyre.cli.check_run import accept
 from vllm_spyre.cli.engine_args import add_engine_arguments, engine_config
 from vllm_spyre.cli.engines import variables
@@ -24,7 +25,6 @@ from vllm_spyre.errors import ConfigError
 from vllm_spyre.memory import memory_budget
 from vllm_spyre.model.checkpoint import Checkpoint
 from vllm_spyre.model.weights import StoredWeights
-from vllm_spyre.ranks import named_cards
 from vllm_spyre.versions import installed_versions
 
 JSON_VERSION = 1

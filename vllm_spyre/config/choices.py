@@ -1,11 +1,12 @@
 """What the user asked for, and what the machine offers: the inputs of `resolve`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from importlib.util import find_spec
 
 from vllm_spyre import host
+from vllm_spyre.backend.cpu.processor import unmet_need
 from vllm_spyre.envs import Settings
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
@@ -42,10 +43,12 @@ class Machine:
     free_memory: int
     sendnn_version: str | None = None  # None where torch_sendnn is not installed
     environ: Mapping[str, str] = field(default_factory=dict)
+    # Asked only for the `cpu` back end, since the answer loads LLVM.
+    unmet_kernel_need: Callable[[], str | None] = lambda: None
 
     @classmethod
     def here(cls, environ: Mapping[str, str]) -> "Machine":
-        return cls(host.available_memory(), _sendnn_version(), environ)
+        return cls(host.available_memory(), _sendnn_version(), environ, unmet_need)
 
 
 def _sendnn_version() -> str | None:

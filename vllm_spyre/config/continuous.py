@@ -138,7 +138,6 @@ class _Sizer:
         )
         max_batch, sources["max_batch"] = self._max_batch(max_num_seqs)
         max_volume, sources["max_volume"] = self._max_volume(length, chunk_size, max_batch)
-        token_bytes = self.base.block_bytes // BLOCK_SIZE
         limits = Limits(
             max_model_len=length,
             max_num_seqs=max_num_seqs,
@@ -148,7 +147,7 @@ class _Sizer:
             chunk_size=chunk_size,
             min_batch=self.min_batch,
             max_drafts=self.flags.num_speculative_tokens,
-            call_cost=weight_bytes(self.base) // token_bytes if self.base.follows_card else None,
+            call_cost=_call_cost(self.base),
             interleave=self.settings.cp_interleave_steps,
         )
         num_blocks, sources["num_blocks"] = self._num_blocks(limits)
@@ -266,6 +265,17 @@ class _Sizer:
             if self.entry.num_blocks or known < wanted:
                 return max(known // step * step, fewest), self.origin
         return max(wanted, fewest), "max_num_seqs x max_model_len"
+
+
+def _call_cost(base: Deployment) -> int:
+    """The card's price on every back end, so that all of them get the card's schedule."""
+    model = base.model
+    kv_dtype = FP8 if model.fp8_weights or base.kv_dtype == FP8 else "float16"
+    card = replace(
+        base, backend="sendnn", dtype="float16", kv_dtype=kv_dtype, head_size=model.card_head_size
+    )
+    priced = base if base.follows_card else card
+    return weight_bytes(priced) * BLOCK_SIZE // priced.block_bytes
 
 
 def _known_blocks(entry: ContinuousEntry) -> int:

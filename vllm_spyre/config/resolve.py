@@ -17,7 +17,6 @@ from vllm_spyre.shapes import BLOCK_SIZE, Limits
 
 logger = get_logger(__name__)
 
-CARD_HEAD_SIZE = 128
 PROCESS_BYTES = 2**30  # a worker's Python, torch and vLLM, before any model
 EMULATOR_BYTES_PER_PARAMETER = 6  # the host's fp16, and the emulated device's fp32
 KV_DTYPES = {"float16": "float16", "bfloat16": "bfloat16", "fp8": FP8, "fp8_e4m3": FP8}
@@ -28,6 +27,9 @@ def resolve(model: ModelSpec, flags: Flags, machine: Machine) -> Deployment:
     for variable, reason in envs.unused_variables(machine.environ).items():
         logger.warning("%s has no effect: %s.", variable, reason)
     backend, backend_source = _backend(settings, machine)
+    if backend == "cpu" and (need := machine.unmet_kernel_need()):
+        logger.warning("The CPU kernels need %s. Using plain PyTorch, the `eager` back end.", need)
+        backend, backend_source = "eager", f"the CPU kernels need {need}"
     mode = _mode(settings, flags)
     if mode == "pooling":
         screen_decoder_settings(flags, settings)
@@ -172,16 +174,15 @@ def _kv_dtype(backend: str, mode: Mode, dtype: str, model: ModelSpec, flags: Fla
 
 
 def _head_size(backend: str, mode: Mode, model: ModelSpec) -> int:
-    if backend not in CARD_BACKENDS or mode == "pooling" or model.head_size != CARD_HEAD_SIZE // 2:
+    if backend not in CARD_BACKENDS or mode == "pooling":
         return model.head_size
-    if model.can_widen_heads:
-        return CARD_HEAD_SIZE
-    logger.warning(
-        "The card's compiler may refuse this model: its heads are 64 wide, and FMS cannot widen "
-        "those of %s to 128.",
-        model.architecture,
-    )
-    return model.head_size
+    if model.card_head_size == 64:
+        logger.warning(
+            "The card's compiler may refuse this model: its heads are 64 wide, and FMS cannot "
+            "widen those of %s to 128.",
+            model.architecture,
+        )
+    return model.card_head_size
 
 
 def _memory_per_rank(backend: str, flags: Flags, settings: envs.Settings, machine: Machine) -> int:

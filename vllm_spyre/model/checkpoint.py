@@ -49,7 +49,7 @@ class Checkpoint:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its key there
         self._pickled: dict[Path, dict[str, torch.Tensor]] = {}
-        stored = {}
+        stored: dict[str, tuple[Path, tuple[int, ...]]] = {}
         for file in _weight_files(folder, tuple(names)):
             with reading(file):
                 stored |= {key: (file, shape) for key, shape in self._open(file).items()}

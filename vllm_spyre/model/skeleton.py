@@ -132,5 +132,5 @@ def _fill_rope_table(
     cos, sin = angles.cos() * gain, angles.sin() * gain
     table = torch.stack([cos, -sin, sin, cos], dim=-1).unflatten(-1, (2, 2))
     # Keyed by the device's index, which is None for the CPU, and then by FMS's NTK factor.
-    rope.cached_freqs = {None: {1: table}}
-    rope.max_seq_len_cached = {None: positions}
+    rope.cached_freqs = {None: {1: table}}  # type: ignore[dict-item]
+    rope.max_seq_len_cached = {None: positions}  # type: ignore[dict-item]

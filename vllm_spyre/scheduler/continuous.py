@@ -20,14 +20,10 @@ class ContinuousScheduler(PlannedScheduler):
         self._chunks_in_a_row = 0
         self._must_decode = False
         self._refusal: tuple[str, int] | None = None  # who found no room, at how many free blocks
-        self._longest_burst = 1
-        self._rounds: LengthRounds | None = None
-        self._sit_outs: SitOuts | None = None
-        if call_cost := self.limits.call_cost:  # where padding is free, waiting saves nothing
-            self._longest_burst = min(BURST_CHUNKS, BURST_TOKENS // self.limits.chunk_size)
-            self._sit_outs = SitOuts(self.limits, call_cost)
-            if self.scheduler_config.policy == "fcfs" and not self.cache_aware_window:
-                self._rounds = LengthRounds(self.limits)
+        self._longest_burst = min(BURST_CHUNKS, BURST_TOKENS // self.limits.chunk_size)
+        self._sit_outs = SitOuts(self.limits)
+        may_reorder = self.scheduler_config.policy == "fcfs" and not self.cache_aware_window
+        self._rounds = LengthRounds(self.limits) if may_reorder else None
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         output = super().schedule(throttle_prefills)
@@ -106,8 +102,7 @@ class ContinuousScheduler(PlannedScheduler):
                     request.max_tokens - request.num_output_tokens,
                 )
                 request.spec_token_ids = request.spec_token_ids[: tokens_left - 1]
-        if self._sit_outs:
-            requests = self._sit_outs.thin(requests)
+        requests = self._sit_outs.thin(requests)
         return Plan({request.request_id: 1 + len(request.spec_token_ids) for request in requests})
 
 

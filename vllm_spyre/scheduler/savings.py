@@ -44,9 +44,8 @@ class SitOuts:
     Requests take turns at it, and none misses two decode steps in a row.
     """
 
-    def __init__(self, limits: Limits, call_cost: int) -> None:
+    def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._call_cost = call_cost
         self._step = 0
         self._last_missed: dict[str, int] = {}
 
@@ -71,7 +70,7 @@ class SitOuts:
 
     def _cost_of_a_row(self, widths: list[int]) -> float:
         volumes = decode_volumes(widths, self._limits)
-        return (len(volumes) * self._call_cost + sum(volumes)) / len(widths)
+        return (len(volumes) * self._limits.call_cost + sum(volumes)) / len(widths)
 
 
 def _widths(requests: list[Request]) -> list[int]:

@@ -118,7 +118,7 @@ class _RunningAttention:
         multiple = math.gcd(self.group, tallest)
         for top in ir.loop(0, count, tallest):
             height = ir.minimum(count - top, tallest)
-            # Later tokens may hold junk: their scores are masked, and their values never read.
+            # Tokens after the tile's last may hold junk, so their values are never read.
             filled = ir.minimum(seen + (top + height - 1) // self.group, BLOCK_SIZE)
             for token in ir.loop(0, filled, width):
                 offset = token * self.head_size

@@ -1,42 +1,29 @@
-"""The tuned back end: 16-bit weights, fp32 arithmetic, and no work on fillers.
-
-Its kernels' modules are imported only once it is known that they can run.
-"""
+"""The tuned back end: 16-bit weights, fp32 arithmetic, and no work on fillers."""
 
 from dataclasses import replace
 
 import torch
 
 from vllm_spyre.backend.base import Backend, KVCache, Program
-from vllm_spyre.backend.cpu.processor import unmet_need
-from vllm_spyre.deployment import Deployment
-from vllm_spyre.envs import Settings
+from vllm_spyre.backend.cpu.fusion import Fusion
+from vllm_spyre.backend.cpu.launch import Team
+from vllm_spyre.backend.cpu.modules import Packer
+from vllm_spyre.backend.cpu.plan import Plan
+from vllm_spyre.backend.cpu.trace import NoKernelError, trace
 from vllm_spyre.errors import DeviceError
 from vllm_spyre.log import get_logger
 from vllm_spyre.model.inputs import PagedInputs
+from vllm_spyre.shapes import BLOCK_SIZE
 
 logger = get_logger(__name__)
 
 
 class CpuBackend(Backend):
-    def __init__(self, deployment: Deployment, settings: Settings) -> None:
-        self._has_kernels = (need := unmet_need()) is None
-        if need:
-            logger.warning("The CPU kernels need %s. Using plain fp32 PyTorch instead.", need)
-            if deployment.attention == "cpu_paged":
-                deployment = replace(deployment, attention="torch_paged")
-        super().__init__(deployment, settings)
-        self._threads = torch.get_num_threads()
-
     @property
     def activation_dtype(self) -> torch.dtype:
         return torch.float32
 
     def prepare(self, model: torch.nn.Module) -> Program:
-        if not self._has_kernels:
-            return model.float()
-        from vllm_spyre.backend.cpu.modules import Packer
-
         if plan := self._plan(model):
             return plan
         packer = Packer(model)
@@ -67,11 +54,6 @@ class CpuBackend(Backend):
         return logits[:, : inputs.wanted].flatten(0, 1), cache
 
     def _plan(self, model: torch.nn.Module) -> Program | None:
-        from vllm_spyre.backend.cpu.fusion import Fusion
-        from vllm_spyre.backend.cpu.launch import Team
-        from vllm_spyre.backend.cpu.plan import Plan
-        from vllm_spyre.backend.cpu.trace import NoKernelError, trace
-
         deployment = self.deployment
         if deployment.attention != "cpu_paged" or deployment.tensor_parallel > 1:
             return None
@@ -81,18 +63,21 @@ class CpuBackend(Backend):
         except NoKernelError as missing:
             logger.info("The CPU kernels do not cover %s: running module by module.", missing)
             return None
-        team = None
-        if not deployment.model.takes_images:  # a vision tower needs PyTorch's threads
+        # A vision tower needs PyTorch's threads, so there the kernels borrow them.
+        has_team = self.settings.update_thread_config and not deployment.model.takes_images
+        team = Team(torch.get_num_threads()) if has_team else None
+        plan = Plan(model, fusion, deployment.limits, self.workspace, team)
+        if team:
             # PyTorch is left only sampling, after which its threads would spin on the team's cores.
-            team = Team(self._threads)
             torch.set_num_threads(1)
-        return Plan(model, fusion, deployment.limits, self.workspace, team)
+        return plan
 
     def _check_bounds(self, inputs: PagedInputs, blocks: int) -> None:
         """Kernels check no index, and so this stands between a bug and a stray write."""
         checks = [
             ("Position", inputs.position_ids, self.deployment.limits.max_model_len),
             ("Block", inputs.block_table, blocks),
+            ("Slot", inputs.slot_mapping, blocks * BLOCK_SIZE),
         ]
         if inputs.tokens.ndim == 2:
             checks.append(("Token", inputs.tokens, self.deployment.model.vocab_size))

@@ -14,9 +14,14 @@ from llvmlite.ir import Module
 from vllm_spyre.backend.cpu import ir
 from vllm_spyre.backend.cpu.processor import Processor, processor
 from vllm_spyre.log import get_logger
+from vllm_spyre.shapes import BLOCK_SIZE
 
 logger = get_logger(__name__)
 
+# Read at import: files that change later are not the code that this process would compile.
+_SOURCES = hashlib.sha256(
+    b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+).hexdigest()
 _addresses: dict[tuple[Processor, object], int] = {}
 
 
@@ -24,8 +29,8 @@ def compiled(identity: object, arity: int, write: Callable[..., None]) -> int:
     """The address of the function that `write` writes. `identity` tells it from all others."""
     key = (processor(), identity)
     if key not in _addresses:
-        target = (processor().name, sorted(processor().features), llvmlite.__version__)
-        name = "kernel_" + hashlib.sha256(repr((_sources(), target, identity)).encode()).hexdigest()
+        target = (processor().name, sorted(processor().features), llvmlite.__version__, BLOCK_SIZE)
+        name = "kernel_" + hashlib.sha256(repr((_SOURCES, target, identity)).encode()).hexdigest()
         code = _read(name) or _save(name, _compile(name, arity, write))
         _loader().add_object_file(llvm.ObjectFileRef.from_data(code))
         _loader().finalize_object()
@@ -76,12 +81,6 @@ def _loader() -> llvm.ExecutionEngine:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
 
 
-@cache
-def _sources() -> str:
-    files = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
 def _read(name: str) -> bytes | None:
     """A file is a checksum and then the code: LLVM would abort on a damaged one."""
     try:
@@ -96,9 +95,10 @@ def _save(name: str, code: bytes) -> bytes:
     folder = cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
-        os.replace(file.name, folder / name)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            draft = Path(scratch, name)
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            draft.replace(folder / name)
     except OSError:
         _report_unwritable(folder)
     return code

@@ -1,5 +1,6 @@
 """How kernels read and write. Every float is fp32 in a register, whatever it is in memory."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -88,7 +89,8 @@ def _widen(stored: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.float8_e4m3fn:
         # Moved into an fp16's fields, the bits mean the same number over 256.
         bits = (stored.cast("sext", I16) << 7) & ~0x4000
-        return bits.cast("bitcast", HALF).cast("fpext", FLOAT) * 256.0
+        value = bits.cast("bitcast", HALF).cast("fpext", FLOAT) * 256.0
+        return ir.select((bits & 0x3F80) >= 0x3F80, math.nan, value)
     return stored
 
 
@@ -106,7 +108,8 @@ def _narrow(value: Value, dtype: torch.dtype) -> Value:
     size = ir.float_intrinsic("fabs", value)
     normal = _round_off(size.cast("bitcast", I32), 20) - ((127 - 7) << 3)
     subnormal = ir.float_intrinsic("nearbyint", size * 2.0**9).cast("fptosi", I32)
-    return (ir.select(size < 2.0**-6, subnormal, normal) | (bits >> 24) & 0x80).cast("trunc", I8)
+    code = ir.select(size >= 0.0, ir.select(size < 2.0**-6, subnormal, normal), 0x7F)  # or NaN
+    return (code | (bits >> 24) & 0x80).cast("trunc", I8)
 
 
 def _round_off(bits: Value, dropped: int) -> Value:

@@ -35,7 +35,11 @@ def unmet_need() -> str | None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return "Linux on x86-64"
     try:
-        features = processor().features
+        from llvmlite import binding
     except (ImportError, OSError):
         return "the llvmlite package"
-    return None if features >= {"avx2", "fma", "f16c"} else "a processor with AVX2"
+    try:
+        binding.check_jit_execution()
+    except OSError:
+        return "permission to run generated code"
+    return None if processor().features >= {"avx2", "fma", "f16c"} else "a processor with AVX2"

@@ -1,7 +1,7 @@
 import pytest
 
+from vllm_spyre.cards import own_cards
 from vllm_spyre.errors import ConfigError
-from vllm_spyre.ranks import own_cards
 
 
 def test_each_engine_gets_its_own_slice_of_the_cards():
