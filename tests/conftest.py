@@ -7,6 +7,8 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
 import pytest
 from hypothesis import settings
+from vllm.config import LoggingConfig
+from vllm.logger import configure_logging_if_needed
 
 from tests.support.tiny_models import save_decoder
 
@@ -20,3 +22,13 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     return save_decoder(tmp_path_factory.mktemp("tiny_llama"))
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    """What the plugin logs."""
+    configure_logging_if_needed(LoggingConfig())  # or the first engine would reset the handlers
+    logger = logging.getLogger("vllm.vllm_spyre")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    return caplog

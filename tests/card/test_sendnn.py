@@ -1,6 +1,5 @@
 """The few calls that reach torch_sendnn, against a double that records them."""
 
-import logging
 import multiprocessing
 import os
 import signal
@@ -14,7 +13,7 @@ import torch.fx.experimental._config as shape_config
 
 from tests.card.rig import PAGED, Rig, deploy, static_limits
 from tests.support.reference import random_tokens
-from vllm_spyre.backend import card, create_backend, sendnn
+from vllm_spyre.backend import card, create_backend
 from vllm_spyre.backend.compiler_variables import compiler_variables
 from vllm_spyre.envs import Settings
 from vllm_spyre.errors import ConfigError, DeviceError
@@ -30,15 +29,6 @@ def installed(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     yield
     sys.modules.pop("torch_sendnn", None)
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    """What the back end logs, wherever vLLM has pointed its own handlers."""
-    for module in (card, sendnn):
-        monkeypatch.setattr(module, "logger", logging.getLogger("card"))
-    caplog.set_level("INFO", logger="card")
-    return caplog
 
 
 def test_variables_of_a_paged_decoder(one_layer):

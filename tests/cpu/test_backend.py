@@ -1,6 +1,5 @@
 """Whole models on the `cpu` back end, against transformers."""
 
-import logging
 import subprocess
 import sys
 from dataclasses import replace
@@ -51,12 +50,6 @@ def start(folder, mode="continuous", dtype="float16"):
 @pytest.fixture(scope="module")
 def decoder(tiny_llama):
     return start(tiny_llama)
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    return caplog
 
 
 @needs_kernels

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import logging
 import os
 import shutil
 import sys
@@ -16,7 +15,6 @@ from tests.operators.conftest import SMALL
 from tests.pooling.encoders import save_encoder
 from tests.support import engines
 from tests.support.tiny_models import save_decoder
-from vllm_spyre import manifest
 from vllm_spyre.backend.sendnn import SendnnBackend
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.errors import ConfigError
@@ -28,13 +26,6 @@ pytestmark = pytest.mark.usefixtures("sendnn_installed")
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return save_decoder(tmp_path_factory.mktemp("one_layer"), num_hidden_layers=1)
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(manifest, "logger", logging.getLogger("manifest"))
-    caplog.set_level("INFO", logger="manifest")
-    return caplog
 
 
 @pytest.fixture

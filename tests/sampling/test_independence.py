@@ -1,6 +1,5 @@
 """A request's tokens depend on nothing else in the step, and its faults stay its own."""
 
-import logging
 from math import inf, nan
 
 import pytest
@@ -64,12 +63,6 @@ def test_batches_drafts_and_preemption_change_nothing(params, random):
     assert logprobs == solo_logprobs[: len(logprobs)]
 
 
-@pytest.fixture
-def sampler_log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [caplog.handler])
-    return caplog
-
-
 @pytest.mark.parametrize("temperature", [0, 0.01])
 @pytest.mark.parametrize(
     ("row", "settings", "reason"),
@@ -88,7 +81,7 @@ def sampler_log(caplog, monkeypatch):
     ],
     ids=str,
 )
-def test_a_fault_ends_one_request(row, settings, reason, temperature, sampler_log):
+def test_a_fault_ends_one_request(row, settings, reason, temperature, log):
     sound, params = [0.0, 0.1, 0.2], SamplingParams(seed=3, logprobs=0)
     sampler = make_sampler(3, processors=[Faulty])
     sampler.add("bad", SamplingParams(temperature=temperature, logprobs=1, **settings), [0], 1)
@@ -96,8 +89,8 @@ def test_a_fault_ends_one_request(row, settings, reason, temperature, sampler_lo
     sampled = step(sampler, {"bad": row, "good": sound})
     assert sampled.tokens == [[], generate(params, sound, 1)]
     assert sampled.logprobs.slice_request(1, 1).logprob_token_ids.tolist() == sampled.tokens[1:]
-    assert "Request bad" in sampler_log.text
-    assert reason in sampler_log.text
+    assert "Request bad" in log.text
+    assert reason in log.text
 
 
 def test_logits_that_overflow_at_a_low_temperature_fail():

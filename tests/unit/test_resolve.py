@@ -1,6 +1,5 @@
 """The limits that a model, flags and variables resolve to. No vLLM and no weights."""
 
-import logging
 import re
 from dataclasses import replace
 
@@ -27,14 +26,6 @@ def deploy(model=SMALL, backend="emulator", env=None, memory=64 * GIB, sendnn=No
     environ = {"VLLM_SPYRE_DYNAMO_BACKEND": backend or "", **(env or {})}
     flags.setdefault("longest_context", flags.get("max_model_len", 131072))
     return resolve(model, Flags(**flags), Machine(memory, sendnn, environ))
-
-
-@pytest.fixture
-def log(caplog):
-    logger = logging.getLogger("vllm.vllm_spyre")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
 
 
 def test_the_back_end_follows_the_machine(log):
