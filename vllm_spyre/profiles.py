@@ -1,15 +1,17 @@
 """Known-good limits for each model and card count. Models are matched by size, never by name."""
 
-from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_type_hints
 
 import msgspec
 import yaml
 
 from vllm_spyre.deployment import ModelSpec
 from vllm_spyre.errors import ConfigError
+from vllm_spyre.log import get_logger
 from vllm_spyre.shapes import StaticShape
+
+logger = get_logger(__name__)
 
 BUILT_IN = Path(__file__).with_name("profiles.yaml")
 
@@ -48,9 +50,14 @@ class Profile(_Record, frozen=True):
     static: tuple[StaticEntry, ...] = ()
 
     def __post_init__(self) -> None:
-        known = [field.name for field in fields(ModelSpec)]
-        if unknown := self.match.keys() - known:
-            raise ValueError(f"cannot match on {sorted(unknown)}; use {', '.join(known)}")
+        types = get_type_hints(ModelSpec)
+        if unknown := self.match.keys() - types:
+            raise ValueError(f"cannot match on {sorted(unknown)}; use {', '.join(types)}")
+        for name, value in self.match.items():
+            try:
+                msgspec.convert(value, types[name])
+            except msgspec.ValidationError as error:
+                raise ValueError(f"`{name}: {value!r}` can match no model: {error}") from None
 
     def matches(self, model: ModelSpec) -> bool:
         return all(getattr(model, name) == value for name, value in self.match.items())
@@ -73,4 +80,7 @@ def read_profiles(path: Path) -> tuple[Profile, ...]:
 
 def find_profile(model: ModelSpec, user_file: str | None = None) -> Profile | None:
     users = read_profiles(Path(user_file).expanduser()) if user_file else ()
+    if users and not any(profile.matches(model) for profile in users):
+        actual = {name: getattr(model, name) for profile in users for name in profile.match}
+        logger.warning("No profile in %s matches this model, which has %s.", user_file, actual)
     return next((p for p in (*users, *read_profiles(BUILT_IN)) if p.matches(model)), None)

@@ -127,6 +127,14 @@ def test_a_users_profile_goes_first(tmp_path):
     assert (deployment.profile, deployment.limits.max_model_len) == ("mine", 1024)
 
 
+def test_a_users_file_that_matches_nothing_is_not_passed_over_in_silence(tmp_path, log):
+    path = tmp_path / "mine.yaml"
+    path.write_text("version: 1\nprofiles: [{name: mine, match: {layers: 41}}]")
+    deployment = deploy(GRANITE_8B, env={"VLLM_SPYRE_MODEL_CONFIG_FILE": str(path)})
+    assert deployment.profile == "granite-3.3-8b"
+    assert f"No profile in {path} matches this model, which has {{'layers': 40}}" in log.text
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
@@ -134,6 +142,7 @@ def test_a_users_profile_goes_first(tmp_path):
         ("version: [", "while parsing"),
         ("version: 2\nprofiles: []", "version"),
         ("version: 1\nprofiles: [{name: a, match: {depth: 1}}]", "cannot match on"),
+        ("version: 1\nprofiles: [{name: a, match: {layers: '40'}}]", "`layers: '40'` can match no"),
         (
             "version: 1\nprofiles: [{name: a, match: {layers: 1}, paged: []}]",
             "unknown field `paged`",
