@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.scheduler.rig import continuous_rig, longest_stalls
+from tests.scheduler.rig import continuous_rig, drafts, longest_stalls
 
 MIXED = {"a": 500, "b": 20, "c": 300, "d": 10, "e": 700}
 
@@ -55,6 +55,21 @@ def test_a_row_that_spills_sits_out_and_all_take_turns(tiny_llama):
     assert Counter(name for step in steps for name in step.spans) == dict.fromkeys("abcde", 16)
     rig.finish()
     assert longest_stalls(rig.steps)[0] == 1
+
+
+def test_nobody_sits_out_the_step_after_an_empty_one(tiny_llama):
+    """Or the one request left in it, whose drafts need a block, could only preempt itself."""
+    pool = {"max_model_len": 448, "num_gpu_blocks_override": 8}
+    rig = continuous_rig(tiny_llama, volume=512, rows=4, speculative_config=drafts(3), **pool)
+    for name, length in {"a": 9, "b": 189, "c": 190}.items():
+        rig.add(name, length, 30)
+    rig.run_until(lambda: rig.heard["c"])
+    rig.propose("c", right=0, wrong=3)
+    assert rig.step().spans.keys() == {"a", "b"}  # so it is their turn to sit out
+    rig.add("d", 200, 2)
+    assert rig.step().kind == "empty"
+    assert rig.step().spans.keys() == {"a", "b"}
+    rig.finish()
 
 
 @pytest.mark.parametrize("backend", ["cpu", "eager"])

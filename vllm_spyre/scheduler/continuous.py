@@ -93,8 +93,6 @@ class ContinuousScheduler(PlannedScheduler):
         return hit - hit % BLOCK_SIZE
 
     def _plan_decode(self, requests: list[Request]) -> Plan:
-        self._chunks_in_a_row = 0
-        self._must_decode = False
         for request in requests:
             if request.spec_token_ids:
                 tokens_left = min(
@@ -102,7 +100,10 @@ class ContinuousScheduler(PlannedScheduler):
                     request.max_tokens - request.num_output_tokens,
                 )
                 request.spec_token_ids = request.spec_token_ids[: tokens_left - 1]
-        requests = self._sit_outs.thin(requests)
+        if not self._must_decode:  # with blocks so short, those left in might all be preempted
+            requests = self._sit_outs.thin(requests)
+        self._chunks_in_a_row = 0
+        self._must_decode = False
         return Plan({request.request_id: 1 + len(request.spec_token_ids) for request in requests})
 
 
