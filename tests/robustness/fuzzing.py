@@ -35,8 +35,7 @@ STEERING = {"temperature", "logit_bias", "allowed_token_ids", "bad_words", "min_
 STEERING |= {"repetition_penalty", "frequency_penalty", "presence_penalty", "use_beam_search"}
 GRAMMARS = {"structured_outputs", "response_format", "tool_choice"}
 
-# Some of vLLM's own refusals describe the fault without its field's name.
-VERDICTS = ("served", "refused", "refused in other words")
+VERDICTS = ("served", "refused")
 
 
 @contextmanager
@@ -128,7 +127,7 @@ class Route:
             return f"{status}: {reply.text[:200]}"
         if status >= 400:
             named = any(field in reply.text for field in change)
-            return "refused" if named else "refused in other words"
+            return "refused" if named else f"no field is named: {reply.text[-300:]}"
         try:
             self.check(server.model, change, reply)
         except AssertionError as error:

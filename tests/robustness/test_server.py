@@ -67,7 +67,6 @@ def assert_survives_fuzzing(server, route):
     verdicts, faults = fuzz(server, route, singles=150, mixtures=15)
     assert not faults
     assert min(verdicts["served"], verdicts["refused"]) > 10
-    assert verdicts["refused in other words"] < verdicts["refused"] / 8
 
 
 @pytest.mark.parametrize("route", DECODER_ROUTES, ids=lambda route: route.path)
@@ -91,7 +90,8 @@ def test_an_id_outside_the_vocabulary_is_refused(server, field, token):
     value = {token: 1} if field == "logit_bias" else [token]
     reply = complete(server, **{field: value})
     assert reply.status_code == 400
-    assert field in reply.text or f"Token id {token} is out of vocabulary" in reply.text
+    assert field in reply.text
+    assert field == "prompt" or "`prompt`" not in reply.text
     assert COMPLETIONS.judge(server, {}) == "served"
 
 
@@ -126,14 +126,27 @@ def test_too_many_completions_are_refused(server, change):
     [
         {"structured_outputs": "x"},
         {"request_id": edges.BROKEN_TEXT},
-        {"session_id": edges.BROKEN_TEXT},
+        {"prompt": ["x", edges.BROKEN_TEXT]},
+        {"messages": 1},
         {"n": 129, "prompt": ["x"] * 128, "temperature": 1},
     ],
 )
 def test_what_vllms_routes_let_through_is_refused(server, change):
     reply = complete(server, **change)
     assert reply.status_code == 400
-    assert reply.json()["error"]["message"].split()[0] in change
+    assert reply.json()["error"]["message"].split()[0].strip("'") in change
+
+
+@pytest.mark.parametrize("field", ["structured_outputs", "response_format"])
+def test_a_bad_grammar_is_traced_to_the_field_that_held_it(server, field):
+    schema = {"enum": []}
+    holders = {
+        "structured_outputs": {"json": schema},
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}},
+    }
+    reply = complete(server, **{field: holders[field]})
+    assert reply.status_code == 400
+    assert reply.json()["error"]["message"].endswith(f"(Check `{field}`.)")
 
 
 def test_a_body_over_the_limit_is_refused(server):

@@ -26,7 +26,8 @@ MAY_IMPORT = {
     "ranks": {"cards"},
     "config": {"attention", "backend", "model", "profiles"},  # only to ask if the kernels can run
     "versions": set(),
-    "http_screen": set(),
+    "http_errors": set(),
+    "http_screen": {"http_errors"},
     "manifest": {"backend", "versions"},
     "metrics": {"backend", "runner"},
     "pooling_validation": {"model"},
