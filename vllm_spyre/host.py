@@ -17,6 +17,15 @@ def cpu_count() -> int:
     return max(min([_physical_cores(), *_cpu_quotas()]), 1)
 
 
+def cpus_by_core() -> list[list[int]]:
+    """The hardware threads that we may run on, grouped by physical core."""
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores: dict[str | int, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        cores.setdefault(_read(ROOT / topology.format(cpu)) or cpu, []).append(cpu)
+    return list(cores.values())
+
+
 def available_memory() -> int:
     """The bytes that can be taken without swapping, and without reaching a cgroup's limit."""
     return max(min([psutil.virtual_memory().available, *_memory_headrooms()]), 0)
@@ -31,8 +40,7 @@ def has_own_process() -> bool:
 def _physical_cores() -> int:
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({_read(ROOT / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    return len(cpus_by_core())
 
 
 def _cpu_quotas() -> Iterator[int]:

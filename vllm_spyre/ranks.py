@@ -1,7 +1,6 @@
 """Sets up a worker process: its share of the host, its log, and its place among the ranks."""
 
 import os
-import re
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -46,19 +45,10 @@ def _size_thread_pools(share: int) -> None:
 
 
 def _keep_to_own_cores(engine: int, engines: int) -> None:
-    cores = sorted(os.sched_getaffinity(0), key=_physical_core)
+    cores = [cpu for core in host.cpus_by_core() for cpu in core]  # a core's threads stay together
     if own := cores[engine * len(cores) // engines : (engine + 1) * len(cores) // engines]:
         logger.info("Engine %d runs on cores %s.", engine, own)
         os.sched_setaffinity(0, own)
-
-
-def _physical_core(cpu: int) -> tuple[int, int]:
-    """Sorts the threads of one core together, so that they go to one engine."""
-    try:
-        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        return int(re.split("[,-]", siblings.read_text())[0]), cpu
-    except (OSError, ValueError):
-        return cpu, cpu
 
 
 def _redirect_output(folder: str, rank: int) -> None:
