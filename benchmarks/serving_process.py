@@ -1,19 +1,18 @@
 """Starts `vllm serve` on this machine, and stops it again."""
 
 import os
-import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from benchmarks.serving_workloads import Client
+from tests.support.server import VLLM, free_port, kill_with_children
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,8 @@ class Server:
 
 @contextmanager
 def serve(model: str, *flags: str, backend: str = "cpu", sequences: int = 8) -> Iterator[Server]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [str(Path(sys.executable).with_name("vllm")), "serve", model, "--device", "spyre"]
+    port = free_port()
+    command = [VLLM, "serve", model, "--device", "spyre"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--max-model-len", "2048"]
     command += ["--max-num-seqs", str(sequences), *flags]
     local = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -50,11 +47,7 @@ def serve(model: str, *flags: str, backend: str = "cpu", sequences: int = 8) -> 
                 time.sleep(0.1)
             yield Server(client, process, time.perf_counter() - started)
         finally:
-            children = process.children(recursive=True) if process.poll() is None else []
-            for member in [*children, process]:
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
-            process.wait()
+            kill_with_children(process)
 
 
 def _connect(port: int) -> Client | None:

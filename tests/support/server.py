@@ -22,6 +22,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def kill_with_children(process):
+    with suppress(psutil.NoSuchProcess):
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
 @dataclass
 class Server:
     model: str
@@ -79,8 +87,4 @@ def serve(model, *flags, backend=None, env=None, wait=True):
                 server.wait_until_ready()
             yield server
         finally:
-            with suppress(psutil.NoSuchProcess):
-                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
-                    with suppress(psutil.NoSuchProcess):
-                        member.kill()
-            process.wait()
+            kill_with_children(process)
