@@ -35,6 +35,8 @@ from vllm_spyre.shapes import BLOCK_SIZE
 
 logger = get_logger(__name__)
 
+LAST_OUTPUT_SECONDS = 0.25
+
 
 class SpyreWorker(WorkerBase):
     runner: ModelRunner
@@ -179,3 +181,6 @@ class SpyreWorker(WorkerBase):
     def shutdown(self) -> None:
         if self._profiler:
             self._profiler.shutdown()
+        if host.has_own_process():
+            # vLLM exits without waiting for the thread that sends a drained request's last tokens.
+            time.sleep(LAST_OUTPUT_SECONDS)
