@@ -154,8 +154,12 @@ def test_another_processor_falls_back_and_says_so(tiny_llama, log, machine, need
 def test_the_fallback_serves(tiny_llama):
     with mock.patch("platform.machine", return_value="s390x"):
         llm = make_llm(tiny_llama, "cpu", **SMALL)
-    (output,) = generate(llm, SEQUENCES[:1], greedy(4))
-    assert_greedy(tiny_llama, SEQUENCES[0], list(output.outputs[0].token_ids))
+    for prompt, output in zip(SEQUENCES, generate(llm, SEQUENCES, greedy(4)), strict=True):
+        tokens, steps = list(output.outputs[0].token_ids), output.outputs[0].logprobs
+        assert_greedy(tiny_llama, prompt, tokens)
+        expected = reference_logprobs(tiny_llama, prompt + tokens[:-1])[-4:][range(4), tokens]
+        logprobs = [step[token].logprob for step, token in zip(steps, tokens, strict=True)]
+        assert logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @needs_kernels

@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import requests
@@ -126,6 +127,7 @@ def test_too_many_completions_are_refused(server, change):
     [
         {"structured_outputs": "x"},
         {"request_id": edges.BROKEN_TEXT},
+        {"session_id": edges.BROKEN_TEXT},
         {"prompt": ["x", edges.BROKEN_TEXT]},
         {"messages": 1},
         {"n": 129, "prompt": ["x"] * 128, "temperature": 1},
@@ -207,11 +209,15 @@ def test_a_client_that_hangs_up_mid_prefill(server):
 
 
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer another"}])
-@pytest.mark.parametrize("path", ["/v1/completions", "/invocations"])
-def test_the_api_key_is_needed(server, path, headers):
-    reply = requests.post(server.url + path, json=COMPLETIONS.sound, headers=headers, timeout=60)
+@pytest.mark.parametrize(
+    "route",
+    [*DECODER_ROUTES, replace(COMPLETIONS, path="/invocations")],
+    ids=lambda route: route.path,
+)
+def test_the_api_key_is_needed(server, route, headers):
+    reply = requests.post(server.url + route.path, json=route.sound, headers=headers, timeout=60)
     assert reply.status_code == 401
-    assert post(server, path, COMPLETIONS.sound).ok
+    assert post(server, route.path, route.sound).ok
 
 
 def test_the_tokenizer_needs_no_key(server):
