@@ -14,6 +14,8 @@ from vllm import envs
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.renderers.chat_utils.chat_message import has_non_text_content
 
+from vllm_spyre.frontend.caller import Caller, current_caller
+
 # docs/security.md has the same list.
 OPEN_ROUTES = {
     ("GET", "/health"),
@@ -37,6 +39,8 @@ class KeyScreen:
                 await JSONResponse({"error": "Unauthorized"}, 401)(scope, receive, send)
                 return
             scope[_LACKS_KEY] = True
+        if scope["type"] != "lifespan":
+            current_caller.set(Caller.of(None, Headers(scope=scope)))
         await self.app(scope, receive, send)
 
     def _lacks_key(self, scope: Scope) -> bool:

@@ -20,6 +20,7 @@ from vllm_spyre.config.checkpoint.download import weights_folder
 from vllm_spyre.config.checkpoint.embedder import pipeline_of
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.frontend.admission import current_front_end
+from vllm_spyre.frontend.caller import current_caller
 from vllm_spyre.frontend.prompts import name_prompt
 from vllm_spyre.frontend.request_budget import current_budget
 from vllm_spyre.models.loading.sentence_spec import DOCUMENT, QUERY
@@ -48,9 +49,12 @@ def process_inputs(
         args, kwargs = call.args, call.kwargs
     token = current_front_end.set(front_end)
     try:
-        return process(*args, **kwargs)
+        request = process(*args, **kwargs)
     finally:
         current_front_end.reset(token)
+    if caller := current_caller.get():
+        request.trace_headers = {**(request.trace_headers or {}), **caller.client.as_headers()}
+    return request
 
 
 def add_lora(add: Any, engine: LLMEngine, lora_request: LoRARequest) -> Any:

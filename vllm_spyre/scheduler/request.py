@@ -1,6 +1,6 @@
 """All that the scheduling policies use of vLLM's requests and its queue, under vLLM's names."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 
@@ -24,6 +24,8 @@ class StructuredOutput(Protocol):
 class Request(Protocol):
     request_id: str
     arrival_time: float
+    priority: int  # lower is more urgent
+    trace_headers: Mapping[str, str] | None  # which name its client
     sampling_params: Params | None  # None under pooling
     structured_output_request: StructuredOutput | None
     lora_request: Lora | None
