@@ -227,6 +227,7 @@ class Placement:
 class Deployment(Placement, Generic[L]):
     limits: L
     costs: Costs | None = None  # those that the operator gave the scheduler
+    share_costs: Costs = Costs(1, 1, 0)  # at which clients are charged for their work
     merged_adapter: str | None = None  # its digest
     card_variables: dict[str, str] = field(default_factory=dict)  # the profile's, for the runtime
     sources: dict[str, str] = field(default_factory=dict)  # where each limit came from

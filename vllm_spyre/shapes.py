@@ -10,6 +10,8 @@ from itertools import pairwise
 
 BLOCK_SIZE = 64
 PAD_BLOCK = 0  # vLLM's null block, which no request is ever given
+# A light or urgent request may start though every row is taken, up to this many for each row.
+RUNNING_PER_ROW = 2
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -40,7 +42,7 @@ class PagedLimits:
     """Those of continuous batching."""
 
     max_model_len: int
-    max_num_seqs: int  # requests in flight; may exceed max_batch
+    max_num_seqs: int  # requests in a decode step; may exceed max_batch
     max_batch: int  # rows in one call
     max_volume: int  # rows x padded context in one decode call
     num_blocks: int  # the pad block included

@@ -52,8 +52,8 @@ GATES = {
     "admission": (
         batch_that_passes_one_over,
         PlannedScheduler,
-        "_handle_blocked_waiting_request",
-        Scheduler._handle_blocked_waiting_request,
+        "_next_waiting_queue",
+        Scheduler._next_waiting_queue,
     ),
     "start": (
         hit_that_is_given_back,

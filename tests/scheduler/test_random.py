@@ -90,7 +90,7 @@ def test_continuous_batching(tiny_llama, seed):
         max_num_batched_tokens=rng.choice([64, 128, 256]),
         num_gpu_blocks_override=fewest_blocks * rng.choice([1, 1, 2, 8]),
         scheduling_policy=policy,
-        enable_prefix_caching=rng.random() < 0.8 and not (max_drafts and policy == "priority"),
+        enable_prefix_caching=rng.random() < 0.8,
         speculative_config=drafts(max_drafts) if max_drafts else None,
         watermark=rng.choice([0.0, 0.0, 0.2]),
         scheduler_reserve_full_isl=rng.random() < 0.8,
@@ -111,7 +111,8 @@ def test_continuous_batching(tiny_llama, seed):
         return prompt_len, min(rng.choice([1, 2, 5, 20, 70]), length - prompt_len)
 
     storm(rig, rng, draw_lengths)
-    missed, chunks = longest_stalls(rig.steps)
+    less_urgent = {name for name, rank in rig.priorities.items() if rank and policy == "priority"}
+    missed, chunks = longest_stalls(rig.steps, excused=less_urgent)
     assert missed <= 1
     if interleave:
         assert chunks <= 8

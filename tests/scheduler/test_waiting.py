@@ -1,4 +1,4 @@
-"""The waiting queue: vLLM's order, and a cost of leaving it that does not grow with its length."""
+"""The waiting queue: vLLM's order for one client, and a constant cost of leaving it."""
 
 import random
 
@@ -7,29 +7,27 @@ from vllm.v1.core.sched.request_queue import SchedulingPolicy, create_request_qu
 from vllm.v1.request import Request, RequestStatus
 
 from tests.support.scheduler_rig import continuous_rig
-from vllm_spyre.scheduler.waiting import waiting_queue
 
 pytestmark = pytest.mark.quick
 
 
 @pytest.mark.parametrize("policy", SchedulingPolicy)
-def test_the_order_is_vllms(policy):
-    ours, theirs = waiting_queue(policy, None), create_request_queue(policy)
+def test_one_clients_order_is_vllms(tiny_llama, policy):
+    rig = continuous_rig(tiny_llama, scheduling_policy=policy.value)
+    ours, theirs = rig.scheduler.waiting, create_request_queue(policy)
     rng = random.Random(0)
-    for _ in range(3000):
-        inside = list(theirs)
-        outside = rng.sample(sorted(set(range(60)) - set(inside)), min(3, 60 - len(inside)))
-        moves = [("prepend_requests", outside), ("remove_requests", rng.sample(range(60), 4))]
-        moves += [
-            (name, each) for name in ("add_request", "prepend_request") for each in outside[:1]
-        ]
-        if inside:
-            moves += [("pop_request",), ("peek_request",), ("remove_request", rng.choice(inside))]
-        name, *arguments = rng.choice(moves)
-        assert getattr(ours, name)(*arguments) == getattr(theirs, name)(*arguments)
-        assert (len(ours), bool(ours)) == (len(theirs), bool(theirs))
-        if rng.random() < 0.2:  # a walk tidies the front, and so could hide a fault
-            assert list(ours) == list(theirs)
+    for number in range(1000):
+        if not theirs or rng.random() < 0.55:
+            theirs.add_request(rig.add(str(number), 3, 1, priority=rng.randrange(-2, 3)))
+        elif rng.random() < 0.5:
+            theirs.remove_request(request := rng.choice(list(theirs)))
+            rig.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+        else:
+            request = theirs.pop_request()
+            assert ours.pop_request() is request
+            for queue in (ours, theirs):
+                queue.prepend_request(request)
+        assert (list(ours), len(ours), bool(ours)) == (list(theirs), len(theirs), bool(theirs))
 
 
 @pytest.fixture
@@ -70,4 +68,5 @@ def test_a_mass_hang_up_costs_in_proportion(tiny_llama, looks, policy):
 def test_vllms_own_queue_is_still_quadratic(tiny_llama, looks):
     rig = continuous_rig(tiny_llama)
     rig.scheduler.waiting = create_request_queue(SchedulingPolicy.FCFS)
+    rig.scheduler.queue.note_end = lambda request: None
     assert cost_of_each_abort(rig, looks, 500) > 5 * cost_of_each_abort(rig, looks, 50)

@@ -49,6 +49,8 @@ class Storm:
         self._variety = rng.choice([3, 30, 10_000])  # of images, and of grammars
         self._burst, self._arrivals = rng.choice([1, 5, 60]), rng.choice([0.02, 0.1, 0.5])
         self._paces = rng.choice([0.1, 0.5, 1]), rng.choice([0.1, 0.5, 1])
+        # One client, a few tenants, or a crowd in which most clients send one request.
+        self._weights = [rng.choice([1, 1, 3, 0.1]) for _ in range(rng.choice([1, 2, 4, 500]))]
         self._idle_steps = 0
 
     def run(self):
@@ -74,7 +76,7 @@ class Storm:
             "max_num_batched_tokens": rng.choice([64, 128]),
             "num_gpu_blocks_override": (self.length // 64 + 4) * rng.choice([1, 1, 2, 8]),
             "scheduling_policy": policy,
-            "enable_prefix_caching": rng.random() < 0.8 and not (max_drafts and policy != "fcfs"),
+            "enable_prefix_caching": rng.random() < 0.8,
             "speculative_config": drafts(max_drafts) if max_drafts else None,
             "cache_aware_admission_window": rng.choice([0, 0, 0, 4]) if policy == "fcfs" else 0,
         }
@@ -123,6 +125,9 @@ class Storm:
             fields["regex"] = f"{kind} {rng.randrange(self._variety)}"
             if kind == BAD:
                 self._cut_off.add(name)
+        if len(self._weights) > 1:
+            tenant = rng.choice([0, rng.randrange(len(self._weights))])
+            fields |= {"client": f"tenant {tenant}", "weight": self._weights[tenant]}
         new_tokens = min(rng.choice([1, 3, 10, 70]), self.length - len(prompt))
         self.rig.add(name, prompt, new_tokens, images=images, priority=rng.randrange(3), **fields)
         self.counts.update(
@@ -170,6 +175,8 @@ class Storm:
         self._idle_steps = 0 if has_moved else self._idle_steps + 1
         assert self._idle_steps <= IDLE_STEPS, f"a deadlock of {len(scheduler.requests)} requests"
         self.counts.update(preemptions=len(step.preempted))
+        self.counts.update(evictions=len(step.preempted) if step.kind == "prefill" else 0)
+        self.counts.update(crowded_steps=len(scheduler.running) > rig.limits.max_num_seqs)
         if config := scheduler.lora_config:
             adapters = {r.lora_request.lora_int_id for r in scheduler.running if r.lora_request}
             assert len(adapters) <= config.max_loras
@@ -187,6 +194,7 @@ class Storm:
         assert not (grammars._by_request or grammars._busy or grammars._compiling)
         assert sum(process.is_alive for process in self.compiles.processes) == len(grammars._kept)
         assert images.num_freeable_slots == images.cache_size and not images.request_cached_ids
+        assert not (self.scheduler.queue.tickets or self.scheduler.queue.has_rivals)
         assert not self.rig.tower.unfinished
         assert self.rig.tower.encoded <= images.cached.keys()
 

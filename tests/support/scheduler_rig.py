@@ -15,6 +15,7 @@ from harness.engines import make_config, static_shapes
 from tests.support.background import Tower
 from vllm_spyre import shapes
 from vllm_spyre.runner.vllm_io import StepOutput, StepReader
+from vllm_spyre.scheduler.clients import Client
 from vllm_spyre.scheduler.messages import Fault
 from vllm_spyre.tools.planner.standalone import RequestMaker, create_scheduler
 
@@ -65,6 +66,7 @@ class Rig:
         self.heard = defaultdict(list)
         self.endings = {}
         self.grammars = {}
+        self.priorities = {}
         self.tower = Tower()
         self._images = {}
         self._make_request = RequestMaker(config)
@@ -75,6 +77,7 @@ class Rig:
         self._cache = np.zeros((getattr(self.limits, "num_blocks", 0), 64), dtype=np.int64)
         self._batch = set()
         self._idle_steps = 0
+        self._has_had_rivals = False
 
     def add(
         self,
@@ -85,6 +88,8 @@ class Rig:
         grammar=False,
         regex=None,
         images=(),
+        client=None,
+        weight=1.0,
         **fields,
     ):
         """A prompt is its tokens, or a length for one that shares nothing.
@@ -105,6 +110,8 @@ class Rig:
                 MultiModalFeatureSpec(None, "image", image, PlaceholderRange(offset, length))
                 for image, offset, length in images
             ]
+        if client:
+            fields["trace_headers"] = Client.for_tenant(client, weight).as_headers()
         regex = ".*" if grammar else regex
         params = SamplingParams(
             max_tokens=self.scheduler.max_model_len - len(prompt) if open_ended else new_tokens,
@@ -116,6 +123,8 @@ class Rig:
             self.scheduler.grammars.add = lambda request: None
             request.structured_output_request.grammar = self.grammars[name] = Future()
         self.scheduler.add_request(request)
+        self.priorities[name] = request.priority
+        self._has_had_rivals |= bool(client or request.priority)
         return request
 
     def step(self, meanwhile=lambda: None, unsampled=()):
@@ -178,7 +187,9 @@ class Rig:
         is_idle = could_run and not output.preempted_req_ids
         self._idle_steps = self._idle_steps + 1 if is_idle else 0
         assert self._idle_steps < 2, "two empty steps in a row, with work to do"
-        assert len(scheduler.running) <= self.limits.max_num_seqs
+        assert len(rows) <= self.limits.max_num_seqs
+        in_flight = shapes.RUNNING_PER_ROW if self._has_had_rivals else 1
+        assert len(scheduler.running) <= in_flight * self.limits.max_num_seqs
         assert len({row.is_prefill for row in rows}) < 2, "a step mixes prefill and decode"
         assert not (rows and scheduler.pause_state == PauseState.PAUSED_ALL)
 
@@ -263,7 +274,7 @@ class Rig:
         assert (found == expected).all(), "a block holds the wrong prefix"
 
 
-def longest_stalls(steps):
+def longest_stalls(steps, excused=()):
     """The most decode steps, and the most chunks, that anyone saw between two of their tokens."""
     missed, chunks = {}, {}
     most_missed = most_chunks = 0
@@ -271,7 +282,7 @@ def longest_stalls(steps):
         for name in step.preempted:
             missed.pop(name, None)
         if step.kind == "decode":
-            for name in step.spans:
+            for name in step.spans.keys() - excused:
                 most_missed = max(most_missed, missed[name])
                 most_chunks = max(most_chunks, chunks[name])
         for name in missed:

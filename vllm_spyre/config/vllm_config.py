@@ -129,15 +129,6 @@ def _refuse_unserved(config: VllmConfig) -> None:
                 "num_speculative_tokens_per_batch_size is not supported. Remove it from "
                 "--speculative-config: requests whose drafts miss already stop drafting."
             )
-        if (
-            config.scheduler_config.policy == "priority"
-            and config.cache_config.enable_prefix_caching
-        ):
-            raise ConfigError(
-                "Speculative decoding, --scheduling-policy priority and prefix caching cannot be "
-                "combined: vLLM can then cache a block that was never finished. "
-                "Add --no-enable-prefix-caching."
-            )
 
 
 def _refuse_unserved_pooling(config: VllmConfig) -> None:

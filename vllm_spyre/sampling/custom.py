@@ -4,6 +4,8 @@ A processor sees one row at a time, as a batch of one whose tokens are all commi
 belongs to one request, and a processor needs no knowledge of drafts.
 """
 
+from copy import copy
+
 import numpy as np
 import torch
 from vllm.config import VllmConfig
@@ -15,6 +17,7 @@ from vllm.v1.worker.gpu.sample.logits_processor import (
 )
 
 from vllm_spyre.sampling.rules import Rule
+from vllm_spyre.shapes import RUNNING_PER_ROW
 
 
 class HostBuffer:
@@ -53,6 +56,10 @@ class CustomProcessors:
     """Those of `--logits-processors`, and those installed under `vllm.logits_processors`."""
 
     def __init__(self, vllm_config: VllmConfig) -> None:
+        # A processor may size its own state by max_num_seqs, and more requests than that may run.
+        vllm_config = copy(vllm_config)
+        vllm_config.scheduler_config = copy(vllm_config.scheduler_config)
+        vllm_config.scheduler_config.max_num_seqs *= RUNNING_PER_ROW
         self._table = SlotTable(vllm_config)
         self._processors: list[LogitsProcessor] = build_custom_logits_processors(
             vllm_config,

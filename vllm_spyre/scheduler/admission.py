@@ -6,23 +6,19 @@ it reserves room for those two earlier, again all at once or not at all.
 
 This cannot deadlock. A prepared request waits only for what running requests hold, and those end.
 A preempted request that lost its images waits only for room that the others will release.
+
+A request that is urgent, or whose client is light, may evict running ones to get what it lacks.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
-from vllm_spyre.scheduler.request import Queue, Request
+from vllm_spyre.scheduler.request import Request
 from vllm_spyre.scheduler.resources.base import Resource
+from vllm_spyre.scheduler.waiting import FairQueue
 
 SHORT_WALK = 256  # requests
-
-
-class Order:
-    """The order of the queue. This default keeps vLLM's: by arrival, or by priority."""
-
-    def arrange(self, queue: Queue) -> None:
-        """Called when a request could start. Every request must reach the front in the end."""
 
 
 @dataclass
@@ -36,13 +32,13 @@ class _Preparation:
 class Admission:
     def __init__(
         self,
-        order: Order,
         resources: list[Resource],
         lookahead: int,
         has_failed: Callable[[Request], bool],
+        evictable_by: Callable[[Request], list[Request]],
     ) -> None:
         """Requests are prepared until `lookahead` of them are ready to start."""
-        self._order, self.resources = order, resources
+        self.resources, self._evictable_by = resources, evictable_by
         self._lookahead, self._has_failed = lookahead, has_failed
         at_start = [resource for resource in resources if not resource.needs_preparing]
         self._for_all = [resource for resource in at_start if resource.is_needed_by_all]
@@ -63,7 +59,7 @@ class Admission:
         for resource in self.resources:
             resource.remove(request)
 
-    def begin_step(self, running: list[Request], queue: Queue) -> None:
+    def begin_step(self, running: list[Request], queue: FairQueue) -> None:
         for resource in self.resources:
             resource.begin_step(running)
         if self._preparations:
@@ -78,13 +74,18 @@ class Admission:
             return True
         return preparation.has_begun and all(r.is_ready(request) for r in preparation.needs)
 
-    def startable(self, queue: Queue) -> Iterator[Request]:
+    def startable(self, queue: FairQueue) -> Iterator[Request]:
         """The waiting requests that could start now, each taken alone, in order."""
         awaited: set[Resource] = set()  # by an earlier request
-        if not queue or self._blocks_the_queue(queue.peek_request()):
+        if not queue:
             return
-        self._order.arrange(queue)
+        if self._blocks_the_queue(head := queue.peek_request()) and not self.victims_of(head):
+            return
+        queue.arrange()
         for request in self._to_start.walk(queue):
+            if self.victims_of(request):
+                yield request
+                continue
             if self._blocks_the_queue(request):
                 return
             needs = [resource for resource in self._for_some if resource.is_needed_by(request)]
@@ -94,6 +95,22 @@ class Admission:
                 awaited.update(lacking)
                 if not lacking:
                     yield request
+
+    def victims_of(self, request: Request) -> list[Request]:
+        """The running requests to evict so that it can start. None, if that would not help."""
+        if not ((victims := self._evictable_by(request)) and self.is_prepared(request)):
+            return []
+        needs = [r for r in (*self._for_all, *self._for_some) if r.is_needed_by(request)]
+
+        def fits(victims: list[Request]) -> bool:
+            return all(resource.has_room_without(request, victims) for resource in needs)
+
+        if fits([]) or not fits(victims):
+            return []
+        for spared in list(victims):  # from the best rank down
+            if fits(fewer := [victim for victim in victims if victim is not spared]):
+                victims = fewer
+        return victims
 
     def start(self, request: Request) -> None:
         """Takes the resources of a request that `startable` gave in this step."""
@@ -135,13 +152,10 @@ class _QueueWalker:
     def __init__(self) -> None:
         self._short_walks = 0
 
-    def walk(self, queue: Queue) -> Iterator[Request]:
+    def walk(self, queue: FairQueue) -> Iterator[Request]:
         is_short = self._short_walks > 0
         self._short_walks -= is_short
-        if queue:
-            # Walking a priority queue copies it, and the head is usually all that is wanted.
-            yield queue.peek_request()
-            yield from islice(queue, 1, SHORT_WALK if is_short else None)
+        yield from islice(queue, SHORT_WALK if is_short else None)
         if not is_short:
             self._short_walks = len(queue) // SHORT_WALK
 

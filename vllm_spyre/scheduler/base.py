@@ -5,6 +5,7 @@ exactly the plan. Its output is checked, since a gate that vLLM renamed would fa
 the only file that uses the parent's private names.
 """
 
+import time
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,24 +15,37 @@ from vllm import envs
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.request_queue import (
+    FCFSRequestQueue,
+    RequestQueue,
+    SchedulingPolicy,
+    TalliedRequestQueue,
+)
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_spyre import host
-from vllm_spyre.deployment import Deployment
+from vllm_spyre.deployment import Costs, Deployment
 from vllm_spyre.grammars.pool import GrammarPool
-from vllm_spyre.scheduler.admission import Admission, Order
+from vllm_spyre.scheduler.admission import Admission
+from vllm_spyre.scheduler.fairness import Fairness
 from vllm_spyre.scheduler.grammar_masks import MaskScheduler
 from vllm_spyre.scheduler.messages import CLIENT_ERROR, Fault, StepReport
+from vllm_spyre.scheduler.prices import Prices
 from vllm_spyre.scheduler.progress import Progress
 from vllm_spyre.scheduler.resources.base import Resource
 from vllm_spyre.scheduler.resources.grammars import GrammarPlaces
 from vllm_spyre.scheduler.resources.images import ImageRoom
 from vllm_spyre.scheduler.resources.rows import Rows
+from vllm_spyre.scheduler.shares import Order, Shares
 from vllm_spyre.scheduler.trace_writer import TraceWriter
-from vllm_spyre.scheduler.waiting import waiting_queue
+from vllm_spyre.scheduler.waiting import FairQueue
+from vllm_spyre.shapes import RUNNING_PER_ROW
+
+# A new client's head start, and the lead that makes a client heavy, in full prefill calls.
+QUANTUM_CALLS = 4
 
 
 @dataclass(frozen=True)
@@ -59,17 +73,19 @@ class PlannedScheduler(Scheduler):
         self.limits = self.deployment.limits
         trace_file = self.deployment.settings.trace_file
         self._trace = TraceWriter(trace_file) if trace_file else None
-        self.waiting = waiting_queue(self.policy, self.queued_workload_tally)
-        self._plan = StepPlan()
+        self.max_rows: int = self.max_num_active_reqs
+        self.max_num_active_reqs = self.max_num_running_reqs = RUNNING_PER_ROW * self.max_rows
+        self._share_fairly()
+        self._plan, self._starting = StepPlan(), FCFSRequestQueue()
         self._freed: dict[str, set[int]] = {}  # the blocks of those that ended during this step
         self.grammars = GrammarPool(self.vllm_config)
         self.masks = MaskScheduler(self.grammars)
-        self.rows = Rows(self._most_running)
+        self.rows = Rows(self._open_rows, self.deserves_a_row)
         self.admission = Admission(
-            self.choose_order(),
             self.choose_resources(),
-            lookahead=self.max_num_active_reqs,
+            lookahead=self.max_rows,
             has_failed=lambda request: request.request_id in self.grammar_compile_error_reqs,
+            evictable_by=self.fairness.evictable_by,
         )
         self._progress = Progress(
             envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, self.deployment.settings.stall_seconds
@@ -78,8 +94,35 @@ class PlannedScheduler(Scheduler):
             engine = self.parallel_config.data_parallel_index
             self._progress.start_heartbeat(engine, lambda: self._is_paused)
 
+    def _share_fairly(self) -> None:
+        costs = self.deployment.share_costs
+        prices, quantum = self.choose_prices(costs), QUANTUM_CALLS * costs.prefill_call_seconds
+
+        def estimate(request: Request) -> float:
+            return prices.prefill(0, request.num_tokens)
+
+        self.queue = FairQueue(
+            lambda priority: Shares(priority, self.choose_order, estimate, quantum),
+            has_priorities=self.scheduler_config.policy == "priority",
+        )
+        self.fairness = Fairness(self.queue, prices, quantum)
+        tally = self.queued_workload_tally
+        self.waiting = self.queue if tally is None else TalliedRequestQueue(self.queue, tally)
+        # So that vLLM preempts from the end of `running`, which is in order of rank. Its priority
+        # policy may take a request that is already in the step, and leave its last block cached
+        # but unwritten.
+        self.policy = SchedulingPolicy.FCFS
+
+    @abstractmethod
+    def choose_prices(self, costs: Costs) -> Prices:
+        """What a client is charged for its share of each step."""
+
     def choose_order(self) -> Order:
         return Order()
+
+    def deserves_a_row(self, request: Request, rows: int) -> bool:
+        """Whether it may start though all the rows are taken."""
+        return False
 
     def choose_resources(self) -> list[Resource]:
         """What this deployment's requests may need."""
@@ -100,15 +143,20 @@ class PlannedScheduler(Scheduler):
 
     def begin_step(self) -> StepPlan:
         self._progress.begin_step()
-        self.admission.begin_step(self.running, self.waiting)
+        self.fairness.begin_step(self.running)
+        self.admission.begin_step(self.running, self.queue)
         self._plan = StepPlan() if self.pause_state == PauseState.PAUSED_ALL else self.plan()
         self.last_step_was_empty = False
         self._freed.clear()
         return self._plan
 
     def carry_out(self, plan: StepPlan) -> SchedulerOutput:
-        for request_id in plan.starts:
-            self.admission.start(self.requests[request_id])
+        self._starting = FCFSRequestQueue(self.requests[name] for name in plan.starts)
+        for request in self._starting:
+            for victim in self.admission.victims_of(request):
+                self._evict(victim)
+            self.admission.start(request)
+        decoding = {request for request in self.running if not request.is_prefill_chunk}
         for request in self.running:
             if request.request_id not in plan.tokens:
                 # Gate 1: skip this step. The parent adds 1 to current_step before it compares.
@@ -118,6 +166,10 @@ class PlannedScheduler(Scheduler):
         starts = {new.req_id: new.num_computed_tokens for new in output.scheduled_new_reqs}
         plan.check(StepPlan(output.num_scheduled_tokens, starts))
         self.last_step_was_empty = not output.num_scheduled_tokens
+        self.waiting.remove_requests(started := [self.requests[name] for name in starts])
+        for request in started:
+            self.queue.note_start(request)
+        self._charge(output.num_scheduled_tokens, decoding)
         for request_id in plan.starts.keys() - starts.keys():
             for resource in self.admission.resources:
                 resource.note_refusal(request_id)
@@ -127,10 +179,26 @@ class PlannedScheduler(Scheduler):
             self._trace.note_starts(starts)
         return output
 
-    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+    def _evict(self, victim: Request) -> None:
+        self.running.remove(victim)
+        self._preempt_request(victim, time.monotonic())
+        self.fairness.note_eviction(victim)
+
+    def _charge(self, tokens: dict[str, int], decoding: set[Request]) -> None:
+        rows, positions = [], list[int]()
+        for request_id, count in tokens.items():
+            request = self.requests[request_id]
+            end = request.num_computed_tokens  # vLLM has already moved it on
+            if request in decoding:
+                rows += [request] * count
+                positions += range(end - count, end)
+            else:
+                self.fairness.charge_prefill(request, end - count, end)
+        self.fairness.charge_decodes(rows, positions)
+
+    def _next_waiting_queue(self, take_async_kv: bool) -> RequestQueue:
         """Gate 3: admit only what was planned."""
-        is_planned = request.request_id in self._plan.starts
-        return is_planned and super()._handle_blocked_waiting_request(request)
+        return self._starting
 
     def _get_local_prefix_cache_hit(
         self, request: Request, max_cache_hit_length: int | None = None
@@ -143,8 +211,14 @@ class PlannedScheduler(Scheduler):
     def _is_paused(self) -> bool:
         return bool(self.pause_state != PauseState.UNPAUSED)
 
-    def _most_running(self) -> int:
-        return 0 if self._is_paused else self.max_num_active_reqs
+    def _open_rows(self) -> int:
+        return 0 if self._is_paused else self.max_rows
+
+    def get_request_counts(self) -> tuple[int, int]:
+        """Those that have to sit a step out count as waiting, for balancers and autoscalers."""
+        running, waiting = super().get_request_counts()
+        seated = min(running, self.max_rows)
+        return seated, running - seated + waiting
 
     def is_running(self, request: Request) -> bool:
         return bool(request.status == RequestStatus.RUNNING)
@@ -174,6 +248,9 @@ class PlannedScheduler(Scheduler):
         if request.request_id in self._plan.tokens:
             self._freed[request.request_id] = self._blocks_of(request.request_id)
         self.admission.remove(request)
+        self.fairness.note_end(request)
+        self.waiting.remove_requests([request])
+        self.queue.note_end(request)
         if self._trace:
             self._trace.note_end(request, str(request.get_finished_reason()))
         return super()._free_request(request, *args, **kwargs)

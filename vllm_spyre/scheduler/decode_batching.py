@@ -1,36 +1,46 @@
 """Keeps decode calls full. It ignores max_tokens, which says little about an answer's length."""
 
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 from vllm_spyre.scheduler.request import Request
 from vllm_spyre.shapes import BLOCK_SIZE, PagedLimits, decode_volumes, spilled_rows
 
 
 class RowSkipper:
-    """Leaves a few rows out of a decode step, when they would cost a call of their own.
+    """Leaves requests out of a decode step, if there are more than rows, or if a few would cost a
+    call of their own. They take turns at it."""
 
-    Requests take turns at it, and none misses two decode steps in a row.
-    """
-
-    def __init__(self, limits: PagedLimits) -> None:
-        self._limits = limits
+    def __init__(
+        self, limits: PagedLimits, rows: int, by_rank: Callable[[list[Request]], list[Request]]
+    ) -> None:
+        self._limits, self._rows, self._by_rank = limits, rows, by_rank
         self._step = 0
-        self._last_missed: dict[str, int] = {}
+        self._last_missed: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+
+    def seat(self, requests: list[Request]) -> list[Request]:
+        """Begins a step, and gives its rows to the requests of the best rank."""
+        self._step += 1
+        if len(requests) <= self._rows:
+            return requests
+        ranked = self._by_rank(self._last_to_miss_first(requests))
+        self._last_missed.update(dict.fromkeys(ranked[self._rows :], self._step))
+        return ranked[: self._rows]
 
     def select(
         self, requests: list[Request], allows: Callable[[list[Request]], bool]
     ) -> list[Request]:
-        """The requests that stay in the step: all of them, unless `allows` accepts fewer."""
-        self._step += 1
+        """The seated requests that stay in the step: all of them, unless `allows` accepts fewer.
+
+        None is left out that missed the step before.
+        """
         widths = row_widths(requests)
         spilled = spilled_rows(widths, self._limits)
         if 2 * spilled > len(widths):
             return requests
-        missed = {r.request_id: self._last_missed.get(r.request_id, -1) for r in requests}
-        staying = sorted(requests, key=lambda request: -missed[request.request_id])
-        while spilled > 0 and missed[staying[-1].request_id] < self._step - 1:
-            leaving = staying.pop()
-            missed[leaving.request_id] = self._step
+        staying, left = self._last_to_miss_first(requests), []
+        while spilled > 0 and self._last_missed.get(staying[-1], -1) < self._step - 1:
+            left.append(leaving := staying.pop())
             spilled -= 1 + len(leaving.spec_token_ids)
             if not staying:
                 return requests
@@ -38,8 +48,11 @@ class RowSkipper:
             return requests
         if not allows(staying):
             return requests
-        self._last_missed = missed
+        self._last_missed.update(dict.fromkeys(left, self._step))
         return staying
+
+    def _last_to_miss_first(self, requests: list[Request]) -> list[Request]:
+        return sorted(requests, key=lambda request: -self._last_missed.get(request, -1))
 
     def _cost_of_a_row(self, widths: list[int]) -> float:
         volumes = decode_volumes(widths, self._limits)

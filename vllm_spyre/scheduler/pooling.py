@@ -13,10 +13,17 @@ class PoolingScheduler(StaticScheduler):
     def choose_batch(self, queue: list[Request]) -> list[Request]:
         """Fill each shape with the longest inputs that it holds, and take the best-filled one."""
         head, *others = queue
-        longest_first = sorted(others, key=lambda request: -request.num_tokens)
+        tickets = self.queue.tickets
+
+        def preference(request: Request) -> tuple[int, bool, int]:
+            """The call is the turn of the head's lane. Others only fill what it leaves."""
+            account, lane = tickets[request]
+            return account.shares.priority, lane is not tickets[head].lane, -request.num_tokens
+
+        others.sort(key=preference)
 
         def fill(shape: StaticShape) -> list[Request]:
-            fitting = (r for r in longest_first if r.num_tokens <= shape.prompt_len)
+            fitting = (r for r in others if r.num_tokens <= shape.prompt_len)
             return [head, *islice(fitting, min(shape.batch_size, self.rows.free) - 1)]
 
         def density(shape: StaticShape) -> float:

@@ -1,6 +1,6 @@
-"""All that the scheduling policies use of vLLM's requests and its queue, under vLLM's names."""
+"""All that the scheduling policies use of vLLM's requests, under vLLM's names."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Protocol
 
 
@@ -38,11 +38,3 @@ class Request(Protocol):
     is_prefill_chunk: bool  # it is running, and has more chunks to prefill
     spec_token_ids: list[int]  # its drafts, which a policy may shorten
     block_hashes: list[bytes]
-
-
-class Queue(Protocol):
-    def peek_request(self) -> Request: ...
-    def pop_request(self) -> Request: ...
-    def prepend_requests(self, requests: Iterable[Request]) -> None: ...
-    def __iter__(self) -> Iterator[Request]: ...
-    def __len__(self) -> int: ...

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from itertools import chain, islice
 from statistics import fmean
 
-from vllm_spyre.scheduler.admission import Order
-from vllm_spyre.scheduler.request import Queue, Request
+from vllm_spyre.scheduler.request import Request
+from vllm_spyre.scheduler.shares import Lane, Order
 from vllm_spyre.shapes import BLOCK_SIZE, PagedLimits
 
 BATCHES_IN_A_ROUND = 8
@@ -16,7 +16,7 @@ USES_TO_STAY_CACHED = 4
 
 
 class Rounds(Order):
-    """A round is the front of the queue, and prompts from further back that share its prefixes.
+    """A round is the front of a lane, and prompts from further back that share its prefixes.
 
     The whole round starts before any other prompt, sorted by length so that decode calls hold
     little padding. Rounds alternate between rising and falling order, so that each begins near the
@@ -30,13 +30,13 @@ class Rounds(Order):
         self._overtaken: dict[str, int] = {}  # how many later arrivals have overtaken each request
         self._direction = 1
 
-    def arrange(self, queue: Queue) -> None:
-        head = queue.peek_request()
+    def arrange(self, lane: Lane) -> None:
+        head = next(iter(lane))
         if not head.num_preemptions and head.request_id not in self._members:
-            self._begin_round(queue)
+            self._begin_round(lane)
 
-    def _begin_round(self, queue: Queue) -> None:
-        seen = list(islice(queue, ROUNDS_IN_SIGHT * self._size))
+    def _begin_round(self, lane: Lane) -> None:
+        seen = list(islice(lane, ROUNDS_IN_SIGHT * self._size))
         prefixes = _Prefixes(seen, self._limits, self._cached_tokens)
         # The whole round may overtake a request, so it shrinks by the overtakes counted so far.
         room = self._size - max(self._overtaken.get(request.request_id, 0) for request in seen)
@@ -48,13 +48,12 @@ class Rounds(Order):
         self._direction = -self._direction
 
         passed_over, later_members = {}, len(members)
-        for _ in range(places[-1] + 1):
-            request = queue.pop_request()
+        for request in seen[: places[-1] + 1]:
             if request.request_id in self._members:
                 later_members -= 1
             else:
                 passed_over[request] = self._overtaken.get(request.request_id, 0) + later_members
-        queue.prepend_requests(reversed([*members, *passed_over]))
+        lane.move_to_front(members)
         beyond = {r: self._overtaken.get(r.request_id, 0) for r in seen[places[-1] + 1 :]}
         self._overtaken = {r.request_id: count for r, count in (passed_over | beyond).items()}
 

@@ -2,9 +2,11 @@
 
 from itertools import islice
 
+from vllm_spyre.deployment import Costs
 from vllm_spyre.log import get_logger
 from vllm_spyre.scheduler.base import PlannedScheduler, StepPlan
 from vllm_spyre.scheduler.messages import CLIENT_ERROR
+from vllm_spyre.scheduler.prices import Prices, ShapePrices
 from vllm_spyre.scheduler.request import Request
 from vllm_spyre.shapes import ShapeLimits, pick_shape, static_new_tokens
 
@@ -15,6 +17,9 @@ LOOKAHEAD = 256  # how far down the queue to look for requests that fit beside i
 
 class StaticScheduler(PlannedScheduler):
     limits: ShapeLimits
+
+    def choose_prices(self, costs: Costs) -> Prices:
+        return ShapePrices(costs, self.limits)
 
     def add_request(self, request: Request) -> None:
         if params := request.sampling_params:
@@ -34,7 +39,7 @@ class StaticScheduler(PlannedScheduler):
         if self.running:
             self.masks.wait_for_all(self.running)
             return StepPlan({request.request_id: 1 for request in self.running})
-        queue = list(islice(self.admission.startable(self.waiting), LOOKAHEAD))
+        queue = list(islice(self.admission.startable(self.queue), LOOKAHEAD))
         if not queue:
             return StepPlan()
         # The head of the queue always goes, so nobody starves.
@@ -43,7 +48,7 @@ class StaticScheduler(PlannedScheduler):
         return StepPlan(tokens, starts=dict.fromkeys(tokens, 0))
 
     def choose_batch(self, queue: list[Request]) -> list[Request]:
-        """A decoder's batch lasts long, so it takes all who fit, in the order that they came."""
+        """A decoder's batch lasts long, so it takes all who fit, in the order of the queue."""
         batch: list[Request] = []
         for request in queue:
             if len(batch) >= min(self.rows.free, self.limits.max_batch):

@@ -1,82 +1,97 @@
-"""A queue of waiting requests that any of them can leave at a constant cost.
+"""The queue of waiting requests: the most urgent first, and fair shares within each priority."""
 
-vLLM rebuilds its queue for each abort, and a client that hangs up sends one for each prompt.
-"""
+from bisect import insort
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from operator import attrgetter
+from typing import NamedTuple
 
-from collections.abc import Iterable, Iterator
-
-from vllm.v1.core.sched.request_queue import (
-    RequestQueue,
-    SchedulingPolicy,
-    TalliedRequestQueue,
-    create_request_queue,
-)
-from vllm.v1.request import Request
+from vllm_spyre.scheduler.clients import Client
+from vllm_spyre.scheduler.request import Request
+from vllm_spyre.scheduler.shares import Account, Lane, Shares
 
 
-def waiting_queue(policy: SchedulingPolicy, tally: object | None) -> RequestQueue:
-    queue = LazyRemovalQueue(create_request_queue(policy))
-    return queue if tally is None else TalliedRequestQueue(queue, tally)
+class Ticket(NamedTuple):
+    """A request keeps it until it ends, so after a preemption it returns to the same lane."""
+
+    account: Account
+    lane: Lane
 
 
-class LazyRemovalQueue(RequestQueue):
-    """Removed requests stay hidden in vLLM's queue until they outnumber the others."""
+class FairQueue:
+    """It stands in for vLLM's `RequestQueue`, of which it has the methods that vLLM calls on it."""
 
-    def __init__(self, queue: RequestQueue) -> None:
-        self._queue = queue
-        self._members: set[Request] = set()
-        self._removed: set[Request] = set()
+    def __init__(self, make_shares: Callable[[int], Shares], has_priorities: bool) -> None:
+        self._make_shares, self._has_priorities = make_shares, has_priorities
+        self._by_priority: dict[int, Shares] = {}
+        self._levels: list[Shares] = []  # the most urgent first
+        self.tickets: dict[Request, Ticket] = {}
+        self._length = 0
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether the engine has requests of more than one client, or priority."""
+        return len(self._levels) > 1 or any(len(level.active) > 1 for level in self._levels)
 
     def add_request(self, request: Request) -> None:
-        self._register([request])
-        self._queue.add_request(request)
+        level = self._level_of(request.priority if self._has_priorities else 0)
+        ticket = Ticket(*level.open(Client.from_headers(request.trace_headers)))
+        self.tickets[request] = ticket
+        level.enqueue(request, *ticket, at_front=False)
+        self._length += 1
 
     def prepend_request(self, request: Request) -> None:
-        self.prepend_requests([request])
+        self.remove_requests([request])
+        ticket = self.tickets[request]
+        ticket.account.shares.enqueue(request, *ticket, at_front=True)
+        self._length += 1
 
     def prepend_requests(self, requests: Iterable[Request]) -> None:
-        requests = list(requests)
-        self._register(requests)
-        self._queue.prepend_requests(requests)
-
-    def peek_request(self) -> Request:
-        while self._queue.peek_request() in self._removed:
-            self._removed.remove(self._queue.pop_request())
-        return self._queue.peek_request()
-
-    def pop_request(self) -> Request:
-        self._members.remove(self.peek_request())
-        request = self._queue.pop_request()
-        if len(self._removed) > len(self._members):
-            self._purge()
-        return request
-
-    def remove_request(self, request: Request) -> None:
-        self.remove_requests([request])
+        for request in requests:
+            self.prepend_request(request)
 
     def remove_requests(self, requests: Iterable[Request]) -> None:
-        leaving = self._members.intersection(requests)
-        self._members -= leaving
-        self._removed |= leaving
-        if len(self._removed) > len(self._members):
-            self._purge()
+        for request in requests:
+            if (ticket := self.tickets.get(request)) and request in ticket.lane:
+                ticket.account.shares.dequeue(request, *ticket)
+                self._length -= 1
 
-    def __bool__(self) -> bool:
-        return bool(self._members)
+    def note_start(self, request: Request) -> None:
+        account = self.tickets[request].account
+        account.shares.running[request] = account
 
-    def __len__(self) -> int:
-        return len(self._members)
+    def note_end(self, request: Request) -> None:
+        """It has left its lane by now."""
+        account = self.tickets.pop(request).account
+        level = account.shares
+        level.running.pop(request, None)
+        level.close(account)
+        if not level.active and self._has_priorities:  # a client may use any number of them
+            self._levels.remove(self._by_priority.pop(level.priority))
+
+    def peek_request(self) -> Request:
+        return next(iter(self._first_lane()))
+
+    def pop_request(self) -> Request:
+        self.remove_requests([request := self.peek_request()])
+        return request
+
+    def arrange(self) -> None:
+        """Called when a request could start."""
+        lane = self._first_lane()
+        lane.order.arrange(lane)
 
     def __iter__(self) -> Iterator[Request]:
-        if self._members:
-            self.peek_request()  # so that no later walk passes those at the front again
-        return filter(self._members.__contains__, self._queue)
+        return chain.from_iterable(self._levels)
 
-    def _register(self, requests: list[Request]) -> None:
-        if not self._removed.isdisjoint(requests):  # or it would be in its old place too
-            self._purge()
-        self._members.update(requests)
+    def __len__(self) -> int:
+        return self._length
 
-    def _purge(self) -> None:
-        self._queue.remove_requests(self._removed)
-        self._removed = set()
+    def _first_lane(self) -> Lane:
+        return next(level for level in self._levels if level.waiting_clients).first_lane()
+
+    def _level_of(self, priority: int) -> Shares:
+        if priority not in self._by_priority:
+            self._by_priority[priority] = self._make_shares(priority)
+            insort(self._levels, self._by_priority[priority], key=attrgetter("priority"))
+        return self._by_priority[priority]

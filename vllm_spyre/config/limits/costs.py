@@ -138,6 +138,13 @@ def scheduler_costs(placement: Placement, limits: Limits) -> Costs | None:
     return costs
 
 
+def share_costs(placement: Placement, limits: Limits, given: Costs | None) -> Costs:
+    """Only their ratios matter for fair shares, so a card's serve on any back end."""
+    if given and given.prefill_call_seconds and given.decode_call_seconds:
+        return given
+    return KERNEL_TIMINGS.costs_on(placement, limits.max_prefill_tokens)
+
+
 def priced(limits: Limits, costs: Costs | None) -> Limits:
     """The limits with which decode batches are cut into calls at these costs."""
     if costs is None or not isinstance(limits, PagedLimits):

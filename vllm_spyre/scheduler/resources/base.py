@@ -1,6 +1,6 @@
 """What admission asks of each resource."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import ClassVar
 
 from vllm_spyre.scheduler.messages import StepReport
@@ -29,6 +29,10 @@ class Resource:
     def has_room(self, request: Request) -> bool:
         """Whether the request has it, or could take it now. It takes nothing."""
         raise NotImplementedError
+
+    def has_room_without(self, request: Request, victims: Collection[Request]) -> bool:
+        """Whether it could take it if these running requests were preempted."""
+        return self.has_room(request)
 
     def may_overtake(self, request: Request) -> bool:
         """Whether it may go ahead of an earlier request that waits for this resource."""

@@ -151,6 +151,8 @@ class Replica:
         # request arrives, ends or enters a new block. Static calls grow, so they never repeat.
         decodes_all = len(rows) == len(decoding)
         may_repeat = decodes_all and self._decoded_all and self._mode.is_paged and not ended
+        # But a client that waits may earn a row at any step, as the others are charged.
+        may_repeat &= not scheduler.queue.has_rivals or len(rows) == len(scheduler.requests)
         if may_repeat and (count := min(map(_steps_unchanged, rows))):
             starts = accumulate(repeat(work.seconds, count - 1), initial=self._now)
             self._repeats = _Repeats(rows, work, list(starts))
@@ -222,7 +224,9 @@ class Replica:
 
     def _book_decodes(self, clients: list[_Client], count: int) -> None:
         """What vLLM does for `count` decode steps, of which only the first may need new blocks."""
-        blocks = self._scheduler.kv_cache_manager
+        blocks, requests = self._scheduler.kv_cache_manager, [client.request for client in clients]
+        positions = [request.num_computed_tokens for request in requests]
+        self._scheduler.fairness.charge_decodes(requests, positions, count)
         for client in clients:
             request = client.request
             if request.num_computed_tokens % BLOCK_SIZE == 0:
