@@ -92,7 +92,6 @@ def test_a_sliding_window_can_be_disabled(tmp_path, log):
         ({"load_format": "tensorizer"}, "--load-format tensorizer"),
         ({"quantization": "fp8"}, "quantization"),
         ({"speculative_config": {**NGRAM, "method": "ngram_gpu"}}, "by ngram_gpu"),
-        ({"speculative_config": NGRAM, "scheduling_policy": "priority"}, "cannot be combined"),
     ],
 )
 def test_unsupported_features_are_refused_by_name(tiny_llama, flags, message):

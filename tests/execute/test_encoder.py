@@ -8,6 +8,7 @@ from vllm import PoolingParams
 
 from harness.encoders import assert_close, embedding, save_encoder, text
 from harness.engines import make_llm, worker_of
+from vllm_spyre.scheduler.clients import Client
 
 
 @pytest.fixture(scope="module")
@@ -68,3 +69,21 @@ def test_a_stream_of_better_batches_starves_nobody(llm):
     while engine.has_unfinished_requests():
         finished += [output.request_id for output in engine.step()]
     assert len(finished) == 18
+
+
+def test_a_light_clients_inputs_share_the_next_call(llm):
+    engine = llm.llm_engine
+
+    def add(client, count, length):
+        prompt = {"type": "token", "prompt_token_ids": [7] * length}
+        headers = Client(client).as_headers()
+        for row in range(count):
+            params = PoolingParams(task="embed")
+            engine.add_request(f"{client} {row}", prompt, params, trace_headers=headers)
+
+    add("batch", 20, 64)
+    engine.step()
+    add("light", 3, 10)
+    assert {output.request_id for output in engine.step()} > {"light 0", "light 1", "light 2"}
+    while engine.has_unfinished_requests():
+        engine.step()

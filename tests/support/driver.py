@@ -71,12 +71,17 @@ class Driver:
         assert self.scheduler.reset_prefix_cache()
         self.worker.take_served_calls()
 
-    def add(self, prompt, params, priority=0, grammar_steps=0, lora=None):
+    def add(self, prompt, params, priority=0, grammar_steps=0, lora=None, client=None):
         """A grammar takes `grammar_steps` steps to compile, so that every run is the same."""
         name = str(next(_numbers))
         inputs = {"prompt_token_ids": prompt}
         request_id = self.engine.add_request(
-            name, inputs, params.clone(), priority=priority, lora_request=lora
+            name,
+            inputs,
+            params.clone(),
+            priority=priority,
+            lora_request=lora,
+            trace_headers=client and client.as_headers(),
         )
         job = self.live[name] = Job(request_id, prompt, params, len(self.steps), lora)
         self.jobs.append(job)

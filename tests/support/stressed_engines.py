@@ -21,7 +21,7 @@ KINDS = {
     "roomy": ({"VLLM_DT_MAX_BATCH_TKV_LIMIT": "1024"}, {**SMALL, "disable_log_stats": False}),
     "tight": (TIGHT_CARD, {**TIGHT, **PRIORITY}),
     "drafting": (TIGHT_CARD, DRAFTING),
-    "drafting by priority": (TIGHT_CARD, {**DRAFTING, **PRIORITY, "enable_prefix_caching": False}),
+    "drafting by priority": (TIGHT_CARD, {**DRAFTING, **PRIORITY}),
     "wide": (
         {"VLLM_DT_MAX_BATCH_TKV_LIMIT": "2048"},
         {"max_model_len": 1024, "max_num_seqs": 8, "max_num_batched_tokens": 256},

@@ -18,9 +18,11 @@ from harness.adapters import lora_requests
 from harness.reference import random_tokens
 from tests.support.driver import Driver, Solo
 from tests.support.stressed_engines import POISON, save_poisonable_decoder, start_engine
+from vllm_spyre.scheduler.clients import Client
 from vllm_spyre.shapes import ShapeLimits
 
 EPISODE_STEPS = 150  # with arrivals; the engine then drains
+TENANTS = [Client.for_tenant("busy")] * 4 + [Client.for_tenant("a", 3), Client.for_tenant("b")]
 GRAMMARS = [
     {"regex": r"[a-c]{3,30}"},
     {"regex": r"(12|345)+\."},
@@ -63,12 +65,15 @@ class Traffic:
     def _episode(self, driver):
         rng = self._random
         pace = rng.choice([0.08, 0.2, 0.4])
+        clients = rng.choice([[None], TENANTS, TENANTS])
         for _ in range(EPISODE_STEPS):
             while rng.random() < (pace if driver.live else 0.9) and len(driver.live) < 12:
-                priority = rng.randrange(3) * (driver.scheduler.policy.value == "priority")
+                priority = rng.randrange(3) * (
+                    driver.scheduler.scheduler_config.policy == "priority"
+                )
                 request, grammar_steps = self._request(driver.limits), rng.choice([0, 0, 1, 5])
                 lora = rng.choice([None, *self._loras]) if self._loras else None
-                driver.add(*request, priority, grammar_steps, lora)
+                driver.add(*request, priority, grammar_steps, lora, rng.choice(clients))
             if driver.live and rng.random() < pace / 5:
                 jobs = list(driver.live.values())
                 victims = rng.sample(jobs, min(len(jobs), rng.choice([1, 1, 3])))
@@ -128,6 +133,7 @@ class Traffic:
             self.seen.update(
                 steps=bool(step.calls),
                 preemptions=len(step.preempted),
+                evictions=len(step.preempted) * bool(step.started),
                 prefix_hits=sum(map(bool, step.started.values())),
                 split_steps=len(step.decodes) > 1 and not step.started,
                 batched_steps=len(step.scheduled) > 1,

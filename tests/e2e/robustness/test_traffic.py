@@ -11,7 +11,7 @@ PAGED = {"preemptions", "prefix_hits", "split_steps"}
 @pytest.mark.parametrize(
     ("kind", "situations"),
     [
-        ("tight", PAGED),
+        ("tight", {*PAGED, "evictions"}),
         ("drafting", {*PAGED, "accepted_drafts"}),
         ("static", set()),
         ("adapters", {*PAGED, "accepted_drafts", "adapted"}),
