@@ -65,12 +65,11 @@ class Traffic:
     def _episode(self, driver):
         rng = self._random
         pace = rng.choice([0.08, 0.2, 0.4])
+        has_priorities = driver.scheduler.scheduler_config.policy == "priority"
         clients = rng.choice([[None], TENANTS, TENANTS])
         for _ in range(EPISODE_STEPS):
             while rng.random() < (pace if driver.live else 0.9) and len(driver.live) < 12:
-                priority = rng.randrange(3) * (
-                    driver.scheduler.scheduler_config.policy == "priority"
-                )
+                priority = rng.randrange(3) * has_priorities
                 request, grammar_steps = self._request(driver.limits), rng.choice([0, 0, 1, 5])
                 lora = rng.choice([None, *self._loras]) if self._loras else None
                 driver.add(*request, priority, grammar_steps, lora, rng.choice(clients))

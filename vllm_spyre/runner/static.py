@@ -30,7 +30,7 @@ class StaticRunner(GenerationRunner):
         for slot, row in zip(slots, rows, strict=True):
             tokens[slot] = row.request.tokens[row.start]
         logits = self._decoder.decode(tokens)
-        return logits if len(slots) == len(tokens) else logits[slots]
+        return logits if slots == list(range(len(tokens))) else logits[slots]
 
     def _prefill(self, batch: list[RequestState]) -> torch.Tensor:
         for request in batch:
