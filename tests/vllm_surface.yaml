@@ -1,6 +1,7 @@
 # What the plugin has decided on, of vLLM's server. Before you add a name, make sure that it is
 # served or refused, and that it cannot get round the limits on a body, the API key or the guard on
-# fetching media. The engine's flags are in vllm_spyre/config/flags/engine_flags.py.
+# fetching media. The engine's flags are in vllm_spyre/config/flags/engine_flags.py. A new route
+# is the operator's until vllm_spyre/frontend/permissions.py lists it.
 server_flags: [allow_credentials, allowed_headers, allowed_methods, allowed_origins,
   anthropic_disabled_thinking_effort, api_key, api_server_count, chat_template,
   chat_template_content_format, cohere_format, cohere_is_reasoning_model, config,

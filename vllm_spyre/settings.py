@@ -106,6 +106,9 @@ class Settings:
         "A file that gets [a row for each finished request](traces.md#a-trace-from-your-server), "
         "with no text.",
     )
+    tenants_file: str | None = _setting(
+        None, str, "A YAML file of [tenants](tenants.md), with their keys, weights and limits."
+    )
     attention: str | None = _setting(
         None, str, "An attention variant to use in place of the first one that fits."
     )

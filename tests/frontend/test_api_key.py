@@ -7,16 +7,22 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import yaml
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.responses import PlainTextResponse
 from starlette.routing import Mount, WebSocketRoute
 from starlette.testclient import TestClient, WebSocketDenialResponse
 from vllm import envs
+from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.app import build_app
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from harness.engines import SMALL, make_config
 from vllm_spyre.errors import ConfigError
-from vllm_spyre.frontend.api_key import OPEN_ROUTES
+from vllm_spyre.frontend.api_key import OPEN_ROUTES, KeyScreen
+from vllm_spyre.frontend.launch import refuse_what_undoes_tenants
 from vllm_spyre.tools.cli.server_flags import check_server_flags
 
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "HEAD")
@@ -101,6 +107,85 @@ def test_a_preflight_needs_no_key_and_reaches_no_route(client_of):
 
 def test_with_no_key_set_nothing_needs_one(client_of):
     assert client_of().get("/version").status_code == 200
+
+
+@pytest.fixture
+def tenants_file(tmp_path, monkeypatch):
+    """Each tenant's key is its name, four times over."""
+    rights = {"user": {}, "tuner": {"load_adapters": True}, "admin": {"operator": True}}
+    tenants = {name: {"keys": [name * 4], **fields} for name, fields in rights.items()}
+    (path := tmp_path / "tenants.yaml").write_text(yaml.dump({"version": 1, "tenants": tenants}))
+    monkeypatch.setenv("VLLM_SPYRE_TENANTS_FILE", str(path))
+    return path
+
+
+@pytest.fixture
+def screened(tenants_file):
+    """The key screen alone, around an application that answers anything."""
+
+    def build(root=""):
+        app = Starlette(middleware=[Middleware(KeyScreen)])
+        app.router.default = PlainTextResponse("served")
+        return TestClient(app, root_path=root)
+
+    return build
+
+
+@pytest.mark.parametrize("root", ["", "/v1"])
+def test_each_tenant_is_kept_to_its_routes(screened, root):
+    surface = yaml.safe_load((Path(__file__).parents[1] / "vllm_surface.yaml").read_text())
+    routes = {(method, path) for method, paths in surface["routes"].items() for path in paths}
+    routes.remove(("ANY", "/metrics"))
+    adapters = {("POST", "/v1/load_lora_adapter"), ("POST", "/v1/unload_lora_adapter")}
+    adapters |= {("POST", "/adapters"), ("DELETE", "/adapters/x")}
+    reads = """get_world_size health_generate is_paused is_sleeping kv_event_sources load
+        server_info weight_info v1/plugin v1/models/plugin"""
+    writes = """abort_requests collective_rpc finish_weight_update inference/v1/abort_requests
+        init_weight_transfer_engine is_scaling_elastic_ep pause release_kv_cache_memory
+        reset_encoder_cache reset_mm_cache reset_prefix_cache resume scale_elastic_ep
+        shutdown_weight_transfer_engine sleep start_draft_weight_update start_profile
+        start_weight_update stop_profile update_weight_version update_weights wake_up
+        weight_checker v1/models"""
+    operators = {("GET", f"/{path}") for path in reads.split()}
+    operators |= {("POST", f"/{path}") for path in writes.split()}
+    routes |= adapters | operators
+
+    def refused(status, **headers):
+        replies = {(m, path): client.request(m, root + path, headers=headers) for m, path in routes}
+        assert {reply.status_code for reply in replies.values()} == {200, status}
+        return {route for route, reply in replies.items() if reply.status_code == status}
+
+    with screened(root) as client:
+        assert refused(401) == refused(401, **{"x-api-key": "user" * 4}) == routes - LISTED
+        assert refused(403, Authorization="Bearer " + "user" * 4) == adapters | operators
+        assert refused(403, Authorization="bearer " + "tuner" * 4) == operators
+        assert refused(403, Authorization="Bearer " + "admin" * 4) == adapters
+        headers = {"Authorization": "Bearer " + "user" * 4}
+        with pytest.raises(WebSocketDenialResponse) as denial:
+            client.websocket_connect(f"{root}/v1/models", headers=headers).__enter__()
+        assert denial.value.status_code == 403
+
+
+def test_no_tenants_or_no_file_lets_nobody_in(screened, tenants_file):
+    tenants_file.write_text("version: 1\ntenants: {}")
+    with screened() as client:
+        assert client.get("/v1/models").status_code == 401
+        assert client.get("/v1/models", headers={"Authorization": "Bearer "}).status_code == 401
+    tenants_file.unlink()
+    with pytest.raises(ConfigError, match="cannot be read"), screened():
+        pass
+    assert screened().get("/v1/models").status_code == 401
+
+
+def test_what_would_undo_a_tenants_file_is_refused(tenants_file):
+    refuse_what_undoes_tenants(parse())
+    with pytest.raises(ConfigError, match="Move the key to a tenant"):
+        AsyncEngineArgs.from_cli_args(parse("--api-key", "k"))
+    with pytest.raises(ConfigError, match="checks no API key"):
+        check_server_flags(parse("--grpc"))
+    for name in ("VLLM_API_KEY", "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"):
+        with mock.patch.dict("os.environ", {name: "1"}), pytest.raises(ConfigError, match=name):
+            refuse_what_undoes_tenants(parse())
 
 
 @pytest.fixture

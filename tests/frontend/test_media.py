@@ -13,7 +13,9 @@ from vllm.exceptions import VLLMValidationError
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY
 
 from harness.vision import picture
+from tests.support.callers import as_tenant
 from tests.support.web import web_server
+from vllm_spyre.config.tenants import Tenant
 from vllm_spyre.frontend import media
 from vllm_spyre.frontend.addresses import is_public
 from vllm_spyre.frontend.registries import register_front_end
@@ -143,6 +145,14 @@ def test_a_proxy_is_given_only_checked_addresses(fetch, web, monkeypatch):
         (f"http://{PUBLIC}/a", "fickle.test"),
         ("http://inner.test/a", "inner.test"),
     ]
+
+
+def test_each_tenant_has_its_own_downloads(fetch, web, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_MEDIA_CACHE", str(tmp_path))
+    for name in "aba":
+        with as_tenant(Tenant(name)):
+            fetch("http://public.test/a.png")
+    assert len(web.seen) == 2
 
 
 def test_each_salt_has_its_own_downloads(fetch, web, tmp_path, monkeypatch):

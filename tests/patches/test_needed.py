@@ -47,6 +47,8 @@ from vllm.v1.structured_output import StructuredOutputManager, backend_xgrammar
 
 from harness.adapters import save_adapter
 from harness.engines import SMALL, make_config
+from tests.support.callers import as_tenant
+from vllm_spyre.config.tenants import Tenant
 from vllm_spyre.patches.table import PATCHES
 
 pytestmark = pytest.mark.quick
@@ -93,6 +95,15 @@ def test_request_context(front_end, monkeypatch):
         front_end, "id", prompt, params, ("generate",), lora_request=LoRARequest("a", 1, "path")
     )
     hook.assert_called_once_with(prompt, params)
+
+
+def test_a_tenants_request_gets_its_salt_and_at_most_its_priority(front_end):
+    prompt = {"type": "token", "prompt_token_ids": [1], "cache_salt": "s"}
+    args = ("id", prompt, SamplingParams(), ("generate",))
+    with as_tenant(Tenant("batch", highest_priority=10)):
+        served = [InputProcessor.process_inputs(front_end, *args, priority=p) for p in (0, 9, 11)]
+    assert [request.priority for request in served] == [10, 10, 11]
+    assert {request.cache_salt for request in served} == {"tenant:batch:s"}
 
 
 def test_adapter_digests(tiny_llama, tmp_path):

@@ -63,6 +63,16 @@ def test_a_refusal_has_the_fix(cli, model, flags, message):
     assert message in err
 
 
+def test_the_tenants_file(cli, model, tmp_path):
+    env = {"VLLM_SPYRE_TENANTS_FILE": str(path := tmp_path / "tenants.yaml")}
+    path.write_text("version: 1\ntenants:\n  search:\n    keys: [secret-0123456789]\n")
+    status, out, _ = cli("check", model, *SMALL_FLAGS, env=env)
+    assert (status, "Tenants:\n  search\n" in out, "secret" in out) == (0, True, False)
+    path.write_text(path.read_text() + "    weight: 0\n")
+    status, _, err = cli("check", model, "--for-card", env=env)
+    assert (status, "line 5: weight must be" in err) == (1, True)
+
+
 def test_a_checkpoint_that_is_cut_short(cli, model, tmp_path):
     weights = shutil.copytree(model, tmp_path / "copy") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])

@@ -18,6 +18,7 @@ from vllm_spyre.config.flags.given import ABSENT_CARDS_KEY, GIVEN_KEY, Flags
 from vllm_spyre.config.limits.machine import Machine
 from vllm_spyre.config.resolve import resolve
 from vllm_spyre.config.summary import summarise
+from vllm_spyre.config.tenants import read_tenants
 from vllm_spyre.config.trace_file import prepare_trace_file
 from vllm_spyre.deployment import FP8, Deployment, Mode, ModelSpec
 from vllm_spyre.errors import ConfigError
@@ -40,6 +41,8 @@ SCHEDULERS = {
 def configure(config: VllmConfig) -> Deployment:
     """vLLM calls this again in each engine process, where the first answer still stands."""
     if not Deployment.is_stored_in(config.additional_config):
+        if tenants_file := read_settings().tenants_file:
+            read_tenants(tenants_file)  # the API servers read it only once the weights have loaded
         pooling = config.model_config.runner_type == "pooling"
         model = describe_model(config.model_config.hf_config, pooling)
         _refuse_unserved(config)

@@ -93,6 +93,10 @@ def max_prompt_bytes(context: int) -> int:
     return max(MAX_PROMPT_BYTES, 8 * context)
 
 
+def priority_of(body: dict[str, Any]) -> int:
+    return int(_parse(_INTEGER, body.get("priority"), 0))
+
+
 def _setting(body: dict[str, Any], name: str) -> list[Any]:
     """The values given to a setting. /inference/v1/generate keeps it in sampling_params."""
     holders = (holder for holder in (body, body.get("sampling_params")) if isinstance(holder, dict))

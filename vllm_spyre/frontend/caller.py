@@ -30,3 +30,14 @@ class Caller:
 
 # Tasks inherit it from the key screen. LLM(...) and run-batch have none.
 current_caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
+
+
+def current_tenant() -> Tenant | None:
+    caller = current_caller.get()
+    return caller.tenant if caller else None
+
+
+def within_tenant(salt: str | None) -> str | None:
+    """The salt under which to cache what a client sends with `salt`. Every cache must use it."""
+    tenant = current_tenant()
+    return tenant.salt(salt) if tenant else salt

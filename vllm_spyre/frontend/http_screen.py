@@ -1,20 +1,25 @@
 """ASGI middleware for what vLLM's routes leave unguarded, unbounded, or answer with a 500."""
 
 import asyncio
+from contextlib import suppress
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import HTTPException
 from starlette._utils import get_route_path
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm import envs
+from vllm.entrypoints.generate.base.serving import PRIORITY_HEADER
 from vllm.entrypoints.serve import create_error_response
 
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.frontend.api_key import refuse_media_without_key
-from vllm_spyre.frontend.body_limits import judge
+from vllm_spyre.frontend.body_limits import judge, priority_of
 from vllm_spyre.frontend.body_size import BodyError, parse
+from vllm_spyre.frontend.caller import current_tenant
+from vllm_spyre.frontend.permissions import why_too_urgent
 from vllm_spyre.frontend.refusals import word_refusal
 from vllm_spyre.frontend.request_budget import Budget, current_budget
 
@@ -109,6 +114,7 @@ class _Exchange:
         try:
             fields = parse(body)
             refuse_media_without_key(self._scope, fields)
+            _refuse_too_urgent(self._scope, fields)
             judge(fields, context, self.budget, state.args.enable_prompt_token_ids)
         except BodyError as error:
             raise HTTPException(400, str(error)) from None
@@ -137,6 +143,17 @@ class _Exchange:
         """vLLM answers a bad adapter with a 500."""
         is_load = get_route_path(self._scope) == _ADAPTER_ROUTES[0]
         return is_load and not self._scope["app"].state.engine_client.errored
+
+
+def _refuse_too_urgent(scope: Scope, body: dict[str, Any]) -> None:
+    if not (tenant := current_tenant()):
+        return
+    asked = [priority_of(body)]
+    with suppress(ValueError):  # vLLM ignores a header that is not a number
+        asked.append(int(Headers(scope=scope).get(PRIORITY_HEADER, "")))
+    for priority in asked:
+        if reason := why_too_urgent(tenant, priority):
+            raise HTTPException(403, reason)
 
 
 def _open_budget(scope: Scope) -> Budget:

@@ -1,4 +1,4 @@
-"""Keys each image by its content and its request's cache_salt.
+"""Keys each image by its content, its tenant and its request's cache_salt.
 
 vLLM keys an image by the client's uuid, or else by its content, and never by the salt. That one
 key finds its processed pixels, its encoding and the prefixes that hold it.
@@ -14,8 +14,9 @@ from vllm.multimodal.parse import parse_mm_uuids
 from vllm.renderers import BaseRenderer
 from vllm.utils.cache import LRUCache
 
+from vllm_spyre.frontend.caller import within_tenant
 from vllm_spyre.frontend.media import as_shown
-from vllm_spyre.frontend.request_budget import current_salt
+from vllm_spyre.frontend.request_budget import current_budget, current_salt
 
 MAX_UUIDS = 2**16
 _AMBIGUOUS = ""  # in place of the key of a uuid that was given to several images
@@ -42,7 +43,7 @@ def with_salt(prompt: Any) -> Any:
     return prompt
 
 
-def with_image_keys(renderer: BaseRenderer, prompt: Any, has_many_clients: bool) -> Any:
+def with_image_keys(renderer: BaseRenderer, prompt: Any) -> Any:
     """vLLM takes a uuid as the key, so each image gets its key as its uuid."""
     salt, keys = prompt.get("cache_salt"), {}
     data = {modality: as_shown(items) for modality, items in prompt["multi_modal_data"].items()}
@@ -53,7 +54,7 @@ def with_image_keys(renderer: BaseRenderer, prompt: Any, has_many_clients: bool)
         uuids = given.get(modality) or [None] * len(images)
         if len(uuids) != len(images):
             raise VLLMValidationError(f"multi_modal_uuids must have one entry for each {modality}.")
-        if has_many_clients and not salt and any(image is None for image in images):
+        if current_budget.get() and not salt and any(image is None for image in images):
             raise VLLMValidationError(
                 "With no cache_salt, a uuid alone could name another client's image. Send the "
                 "image, or use one cache_salt for this request and the one that sends it."
@@ -80,4 +81,4 @@ def _key(renderer: BaseRenderer, salt: str | None, image: Any, uuid: str | None)
 
 def _digest(model: ModelConfig, salt: str | None, **content: Any) -> str:
     algorithm = model.get_multimodal_config().mm_hasher_algorithm
-    return str(MultiModalHasher.hash_kwargs(algorithm, salt=salt, **content))
+    return str(MultiModalHasher.hash_kwargs(algorithm, salt=within_tenant(salt), **content))

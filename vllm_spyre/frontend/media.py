@@ -25,6 +25,7 @@ from vllm.multimodal.media import (
 )
 
 from vllm_spyre.frontend.addresses import is_public
+from vllm_spyre.frontend.caller import within_tenant
 from vllm_spyre.frontend.images import refuse_several_pages, to_srgb
 from vllm_spyre.frontend.request_budget import current_salt
 
@@ -37,7 +38,7 @@ class PublicMediaConnector(MediaConnector):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._allowed = frozenset(map(_bare, self.allowed_media_domains))
-        self._salt = current_salt()
+        self._salt = within_tenant(current_salt())
         self.connection = _shared_connection(self._allowed)
 
     def _assert_url_in_allowed_media_domains(self, url_spec: Any) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import replace
 from typing import Any
 
@@ -61,14 +62,14 @@ class GuardedRenderer(BaseRenderer):
     def process_for_engine(self, prompt: Any, *args: Any, **kwargs: Any) -> Any:
         prompt = with_salt(prompt)
         if prompt.get("multi_modal_data"):
-            prompt = with_image_keys(self, prompt, current_budget.get() is not None)
+            prompt = with_image_keys(self, prompt)
         return super().process_for_engine(prompt, *args, **kwargs)
 
     async def process_for_engine_async(self, prompt: Any, *args: Any, **kwargs: Any) -> Any:
         prompt = with_salt(prompt)
         if prompt.get("multi_modal_data"):
             prompt = await asyncio.get_running_loop().run_in_executor(
-                self._mm_executor, with_image_keys, self, prompt, current_budget.get() is not None
+                self._mm_executor, copy_context().run, with_image_keys, self, prompt
             )
         return await super().process_for_engine_async(prompt, *args, **kwargs)
 

@@ -9,7 +9,13 @@ from vllm.logger import configure_logging_if_needed
 from vllm.plugins import load_general_plugins
 from vllm.usage.usage_lib import UsageContext
 
-from vllm_spyre.frontend.launch import refuse_grpc_with_a_key
+from vllm_spyre.frontend.launch import refuse_grpc_with_a_key, refuse_what_undoes_tenants
+from vllm_spyre.log import get_logger
+from vllm_spyre.settings import read_settings
+
+logger = get_logger(__name__)
+
+_WITHOUT_KEYS = (UsageContext.LLM_CLASS, UsageContext.OPENAI_BATCH_RUNNER)
 
 
 @dataclass
@@ -31,6 +37,7 @@ def read_command_line(from_cli_args: Any, cls: type[EngineArgs], args: Namespace
     from vllm_spyre.config.engine_args import note_command_line
 
     refuse_grpc_with_a_key(args)
+    refuse_what_undoes_tenants(args)
     engine_args = from_cli_args(cls, args)
     note_command_line(engine_args, args)
     return engine_args
@@ -42,5 +49,7 @@ def screen_flags(
     from vllm_spyre.config.engine_args import screen_engine_args
 
     configure_logging_if_needed(args.create_logging_config())  # or our warnings would be lost
+    if usage_context in _WITHOUT_KEYS and read_settings().tenants_file:
+        logger.warning("VLLM_SPYRE_TENANTS_FILE has no effect: only the HTTP server has tenants.")
     screen_engine_args(args, is_offline=usage_context is UsageContext.LLM_CLASS)
     return create_config(args, usage_context, headless)

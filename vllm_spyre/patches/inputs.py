@@ -20,7 +20,7 @@ from vllm_spyre.config.checkpoint.download import weights_folder
 from vllm_spyre.config.checkpoint.embedder import pipeline_of
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.frontend.admission import current_front_end
-from vllm_spyre.frontend.caller import current_caller
+from vllm_spyre.frontend.caller import current_caller, current_tenant
 from vllm_spyre.frontend.prompts import name_prompt
 from vllm_spyre.frontend.request_budget import current_budget
 from vllm_spyre.models.loading.sentence_spec import DOCUMENT, QUERY
@@ -54,7 +54,17 @@ def process_inputs(
         current_front_end.reset(token)
     if caller := current_caller.get():
         request.trace_headers = {**(request.trace_headers or {}), **caller.client.as_headers()}
+    if tenant := current_tenant():
+        request.cache_salt = tenant.salt(request.cache_salt)
+        # The screen has refused what a client asked for. This is for defaults and vLLM's own.
+        request.priority = max(request.priority, tenant.highest_priority)
     return request
+
+
+async def resolve_lora(resolve: Any, models: Any, lora_name: str) -> Any:
+    """With a resolver, a request loads an adapter just by naming it. None makes that a 404."""
+    tenant = current_tenant()
+    return None if tenant and not tenant.load_adapters else await resolve(models, lora_name)
 
 
 def add_lora(add: Any, engine: LLMEngine, lora_request: LoRARequest) -> Any:

@@ -45,8 +45,15 @@ PATCHES = (
     Patch(
         "request_context",
         Stage.FRONT_END,
-        "The hook that checks a request is told neither its engine nor its adapter.",
-        {f"{_ENGINE}.input_processor:InputProcessor.process_inputs": "inputs:process_inputs"},
+        "No hook is told a request's engine, adapter or sender, or can add to its span.",
+        {
+            f"{_ENGINE}.input_processor:InputProcessor.process_inputs": "inputs:process_inputs",
+            f"{_ROUTES}.openai.models.serving:OpenAIServingModels.resolve_lora": (
+                "inputs:resolve_lora"
+            ),
+            f"{_ENGINE}.output_processor:OutputProcessor.do_tracing": "spans:note_tenant",
+            f"{_ENGINE}.output_processor:instrument_manual": "spans:add_tenant",
+        },
     ),
     Patch(
         "adapter_digests",

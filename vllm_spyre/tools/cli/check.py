@@ -17,8 +17,11 @@ from vllm_spyre.config.limits.costs import Setup, save_costs
 from vllm_spyre.config.limits.memory_budget import memory_budget
 from vllm_spyre.config.limits.unlisted import evidence_for
 from vllm_spyre.config.summary import choices, programs, summarise
+from vllm_spyre.config.tenants import read_tenants
 from vllm_spyre.deployment import NARROW_HEAD, Deployment
 from vllm_spyre.errors import ConfigError
+from vllm_spyre.frontend.launch import refuse_what_undoes_tenants
+from vllm_spyre.settings import read_settings
 from vllm_spyre.tools.cli.card_config import card_config
 from vllm_spyre.tools.cli.check_run import run_acceptance_test
 from vllm_spyre.tools.cli.engine_args import ONE_ENGINE, add_engine_arguments, engine_config
@@ -47,6 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_own_flags(args)
     check_server_flags(args)
+    refuse_what_undoes_tenants(args)
+    tenants_file = read_settings().tenants_file
+    tenants = list(read_tenants(tenants_file).names) if tenants_file else None
     if args.for_card:
         all_engines = Choice({name: getattr(args, name) for name in ONE_ENGINE})
         deployment = card_config(args, all_engines).deployment
@@ -56,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
         if args.save_costs and not deployment.mode.generates:
             raise ConfigError("Costs can be measured for decoders only. Remove --save-costs.")
         rehearse_start(config, deployment)
-    findings = {**_findings(deployment), "judging": _subject(args, deployment)}
+    findings = {**_findings(deployment), "judging": _subject(args, deployment), "tenants": tenants}
     if not args.json:
         print(_as_text(findings, deployment), flush=True)
 
@@ -135,6 +141,7 @@ def _as_text(findings: dict[str, Any], deployment: Deployment) -> str:
             f"{name}={shlex.quote(value)}" for name, value in findings["compiler_variables"].items()
         ],
         "Not known to work on a card": findings["unlisted"],
+        "Tenants": findings["tenants"],
     }
     return "\n".join(
         [
