@@ -51,6 +51,8 @@ def server(tiny_llama, folder, collector):
         "VLLM_SPYRE_TENANTS_FILE": str(folder / "tenants.yaml"),
         "VLLM_ENABLE_RESPONSES_API_STORE": "1",
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_ENABLE_COHERE_API": "1",
+        "VLLM_PLUGINS": "spyre,lora_filesystem_resolver",
         "VLLM_LORA_RESOLVER_CACHE_DIR": str(folder),
         "OTEL_EXPORTER_OTLP_TRACES_INSECURE": "true",
         "OTEL_BSP_SCHEDULE_DELAY": "100",

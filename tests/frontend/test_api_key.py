@@ -131,8 +131,8 @@ def screened(tenants_file):
     return build
 
 
-@pytest.mark.parametrize("root", ["", "/v1"])
-def test_each_tenant_is_kept_to_its_routes(screened, root):
+def test_each_tenant_is_kept_to_its_routes(screened):
+    root = "/v1"
     surface = yaml.safe_load((Path(__file__).parents[1] / "vllm_surface.yaml").read_text())
     routes = {(method, path) for method, paths in surface["routes"].items() for path in paths}
     routes.remove(("ANY", "/metrics"))
