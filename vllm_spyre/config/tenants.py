@@ -196,7 +196,7 @@ def _number(kind: type[float], least: float, most: float, node: yaml.Node, what:
         if least <= kind(text) <= most and not re.match(r"[-+]?0[\d_]", text):  # octal, to YAML
             return kind(text)
     noun = "a whole number" if kind is int else "a number"
-    raise _Mistake(node, f"{what} must be {noun} from {least} to {most}, in plain digits")
+    raise _Mistake(node, f"{what} must be {noun} from {least} to {most}, in unquoted digits")
 
 
 def _boolean(node: yaml.Node, what: str) -> bool:
