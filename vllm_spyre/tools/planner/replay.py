@@ -1,4 +1,4 @@
-"""Sends a trace to one or more engines, as vLLM's balancer would."""
+"""Sends a trace to one or more engines, as the server's balancer would."""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,9 @@ from heapq import nlargest
 from math import inf
 
 from vllm_spyre.deployment import Costs, Mode
+from vllm_spyre.frontend.prefix_router import PrefixRouter, Prompt
 from vllm_spyre.shapes import Limits, ShapeLimits, blocks_for, pick_shape, static_new_tokens
+from vllm_spyre.tools.planner.prefixes import tokens_of
 from vllm_spyre.tools.planner.record import Record
 from vllm_spyre.tools.planner.replica import Replica
 from vllm_spyre.tools.planner.standalone import CardConfig
@@ -52,6 +54,8 @@ def describe_length_limit(card: CardConfig) -> str:
 
 
 class Replay:
+    routes_by_prefix = True
+
     def __init__(
         self,
         card: CardConfig,
@@ -67,6 +71,10 @@ class Replay:
         count = min(replicas, len(trace))  # any more would never get a request
         self._replicas = [Replica(card, costs, self.record) for _ in range(count)]
         self._turn = 0
+        self._router = None
+        may_route = self.routes_by_prefix and count > 1 and card.caches_prefixes
+        if may_route and any(entry.shared for entry in trace):
+            self._router = PrefixRouter(count, card.deployment.limits)
 
     def run(self) -> Iterator[int]:
         """Fills the record in. It yields how many requests are done, so that a caller can stop."""
@@ -75,7 +83,7 @@ class Replay:
             if (max_tokens := max_tokens_of(entry, self._card)) is None:
                 self.record.refused += 1
             else:
-                self._least_loaded(entry.arrival).submit(index, entry, max_tokens)
+                self._replicas[self._rank_for(index, entry)].submit(index, entry, max_tokens)
         yield from self._run_until(inf)
 
     def _run_until(self, time: float) -> Iterator[int]:
@@ -84,11 +92,21 @@ class Replay:
                 if replica.advance():
                     yield self.record.finished + self.record.refused
 
-    def _least_loaded(self, time: float) -> Replica:
+    def _rank_for(self, index: int, entry: Entry) -> int:
+        loads = [replica.load_at(entry.arrival) for replica in self._replicas]
+        if not self._router:
+            return self._least_loaded(loads)
+        prompt = Prompt.of(tokens_of(entry.shared, index, entry.prompt_tokens))
+        if (rank := self._router.choose(prompt, loads)) is None:
+            rank = self._least_loaded(loads)
+        self._router.note(prompt, rank)
+        return rank
+
+    def _least_loaded(self, loads: list[float]) -> int:
         """Replicas with equal loads take turns."""
-        in_turn = self._replicas[self._turn :] + self._replicas[: self._turn]
-        self._turn = (self._turn + 1) % len(in_turn)
-        return min(in_turn, key=lambda replica: replica.load_at(time))
+        in_turn = [*range(self._turn, len(loads)), *range(self._turn)]
+        self._turn = (self._turn + 1) % len(loads)
+        return min(in_turn, key=loads.__getitem__)
 
 
 def _can_hit_the_cache(limits: Limits, trace: Sequence[Entry]) -> bool:

@@ -31,6 +31,10 @@ class CardConfig:
         self.deployment = Deployment.stored_in(vllm_config.additional_config)
         self.max_model_len: int = vllm_config.model_config.max_model_len
 
+    @property
+    def caches_prefixes(self) -> bool:
+        return self.deployment.mode.is_paged and self.vllm_config.cache_config.enable_prefix_caching
+
     def with_scheduler_costs(self, costs: Costs) -> "CardConfig":
         config, limits = copy(self.vllm_config), priced(self.deployment.limits, costs)
         config.additional_config = dict(config.additional_config)
@@ -45,6 +49,9 @@ class CardConfig:
 
 
 def create_scheduler(config: VllmConfig) -> PlannedScheduler:
+    config = copy(config)
+    # A router would take made-up blocks for real ones, and a server may need the port.
+    config.kv_events_config = config.ec_events_config = None
     deployment = Deployment.stored_in(config.additional_config)
     groups, blocks = [], 1
     if deployment.mode.is_paged:
