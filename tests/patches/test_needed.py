@@ -37,7 +37,7 @@ from vllm.v1 import utils
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
 from vllm.v1.engine import core
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.core_client import MPClient
+from vllm.v1.engine.core_client import DPLBAsyncMPClient, MPClient
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.logprobs import LogprobsProcessor
 from vllm.v1.engine.output_processor import RequestOutputCollector
@@ -47,6 +47,7 @@ from vllm.v1.structured_output import StructuredOutputManager, backend_xgrammar
 
 from harness.adapters import save_adapter
 from harness.engines import SMALL, make_config
+from tests.support.balancers import engine_request, idle_balancer, make_idle
 from vllm_spyre.patches.table import PATCHES
 
 pytestmark = pytest.mark.quick
@@ -158,6 +159,15 @@ def test_turns():
 
     asyncio.run(batch())
     assert events[:2] == ["prompt", "prompt"]
+
+
+def test_prefix_routing():
+    balance, client = unwrap(DPLBAsyncMPClient.get_core_engine_for_request), idle_balancer()
+    engines = set()
+    for _ in range(2):
+        engines.add(balance(client, engine_request(range(500))))
+        make_idle(client)
+    assert len(engines) == 2
 
 
 def test_stream_backlog():

@@ -84,3 +84,21 @@ def test_data_parallel_over_two_nodes(tiny_llama):
         # Statistics are recorded just after the reply is sent. Eight requests of eight tokens.
         wait_for(lambda: sum(tokens_by_engine()) == 64)
         assert [count > 0 for count in tokens_by_engine()] == [True] * 3
+
+
+def test_a_conversation_returns_to_its_rank_through_any_api_server(tiny_llama):
+    flags = [*SMALL_FLAGS, "-dp", 2, "--enable-prompt-tokens-details"]
+    with serve(tiny_llama, *flags, backend="eager") as server:
+
+        def cached_tokens(prompt, **headers):
+            """Each request has a new connection, which either API server may accept."""
+            body = {"prompt": prompt, "max_tokens": 1}
+            reply = requests.post(f"{server.url}/v1/completions", json=body, headers=headers)
+            return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        chats = [random_tokens(500, seed) for seed in range(4)]
+        for chat, rank in zip(chats, "0110", strict=True):
+            assert cached_tokens(chat[:330], **{"X-data-parallel-rank": rank}) == 0
+        assert [cached_tokens(chat[:390]) for chat in chats] == [320] * 4
+        assert [cached_tokens(chat[:450]) for chat in chats] == [384] * 4
+        assert cached_tokens(chats[0], **{"X-data-parallel-rank": "1"}) == 0

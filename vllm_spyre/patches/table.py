@@ -115,6 +115,16 @@ PATCHES = (
         },
     ),
     Patch(
+        "prefix_routing",
+        Stage.SERVER,
+        "The data-parallel balancer sees only load, so a conversation misses its cached prefix.",
+        {
+            f"{_ENGINE}.core_client:DPLBAsyncMPClient.get_core_engine_for_request": (
+                "balancer:route_by_prefix"
+            )
+        },
+    ),
+    Patch(
         "stream_backlog",
         Stage.SERVER,
         "All that a slow reader has missed becomes one event, which can take seconds to build.",
