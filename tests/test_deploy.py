@@ -5,6 +5,7 @@ import shlex
 import tomllib
 from pathlib import Path
 
+import jsonschema
 import pytest
 import yaml
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_api_server_args
@@ -12,6 +13,7 @@ from vllm.envs import environment_variables
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_spyre.backend.sendnn.cards import named_cards
+from vllm_spyre.shapes import BLOCK_SIZE
 
 pytestmark = pytest.mark.quick
 
@@ -40,7 +42,14 @@ def kserve():
     return pod, container | pod["model"] | {"args": container["args"] + pod["model"]["args"]}
 
 
-@pytest.mark.parametrize("read", [kubernetes, kserve])
+def llm_d():
+    pod = specs("llm-d")["LLMInferenceService"]["template"]
+    (container,) = pod["containers"]
+    (tls_flags,) = re.findall(r"EnableTLS }}(.*){{ end }}", container["command"][2])
+    return pod, container | {"args": container["args"] + tls_flags.split()}
+
+
+@pytest.mark.parametrize("read", [kubernetes, kserve, llm_d])
 def test_a_manifest_agrees_with_its_command(read):
     pod, container = read()
     args = parsed(container["args"])
@@ -52,6 +61,50 @@ def test_a_manifest_agrees_with_its_command(read):
     probes = [container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
     assert [probe["httpGet"]["path"] for probe in probes] == ["/health", "/ready", "/health"]
     assert {variable["name"] for variable in container["env"]} <= environment_variables.keys()
+
+
+def strict(schema):
+    """As `kubectl apply` does, it refuses a field that the schema does not name."""
+    if "items" in schema:
+        return schema | {"items": strict(schema["items"])}
+    if "properties" in schema:
+        fields = {name: strict(field) for name, field in schema["properties"].items()}
+        return schema | {"properties": fields, "additionalProperties": False}
+    return schema
+
+
+def validate_llm_d(text):
+    schema = yaml.safe_load(Path(__file__).with_name("llm_inference_service.yaml").read_text())
+    _, service = yaml.safe_load_all(text)
+    jsonschema.validate(service, strict(schema))
+
+
+def test_the_llm_d_manifest_fits_its_schema():
+    validate_llm_d((DEPLOY / "llm-d" / "vllm-spyre.yaml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("replicas: 2", "replica: 2"),
+        ("inline:", "inlined:"),
+        ("secretKeyRef:", "secretKeyref:"),
+        ('value: "60"', "value: 60"),
+    ],
+)
+def test_the_schema_refuses_a_mistake(right, wrong):
+    with pytest.raises(jsonschema.ValidationError):
+        validate_llm_d((DEPLOY / "llm-d" / "vllm-spyre.yaml").read_text().replace(right, wrong))
+
+
+def test_llm_d_routes_by_prefixes_of_our_block_size():
+    """KServe's schema leaves the router's own config open."""
+    config = specs("llm-d")["LLMInferenceService"]["router"]["scheduler"]["config"]["inline"]
+    plugins = {plugin["type"]: plugin.get("parameters") for plugin in config["plugins"]}
+    (profile,) = config["schedulingProfiles"]
+    used = {plugin["pluginRef"] for plugin in profile["plugins"]}
+    assert "prefix-cache-scorer" in used and used <= plugins.keys()
+    assert plugins["approx-prefix-cache-producer"] == {"blockSizeTokens": BLOCK_SIZE}
 
 
 def overlaid(name):
