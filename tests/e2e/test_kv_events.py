@@ -147,7 +147,7 @@ def test_a_reset(watched):
     prompt = random_tokens(70, 40)
     assert [watched.hit(prompt) for _ in range(2)] == [0, 64]
     assert watched.llm.reset_prefix_cache()
-    watched.run(([1], None, None))  # vLLM publishes only at the end of a step
+    watched.catch_up()
     assert watched.hit(prompt) == 0
 
 

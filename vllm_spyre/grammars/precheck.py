@@ -37,8 +37,9 @@ class GrammarPrecheck:
             self._sandbox = fork_server.new_sandbox()
             self._sandbox.wait()
 
-    def passes(self, reader: Reader, subject: object) -> bool:
-        if (key := digest((reader.__name__, subject))) not in self._verdicts:
+    def passes(self, reader: Reader, subject: object, salt: str | None = None) -> bool:
+        """Without the salt, a quick verdict would show that another client sent the subject."""
+        if (key := digest((reader.__name__, subject, salt))) not in self._verdicts:
             started = time.monotonic()
             overspent = (self._within_share_at - started) * limits.PRECHECK_SHARE
             if overspent > limits.PRECHECK_SECONDS:

@@ -13,8 +13,11 @@ from vllm.v1.structured_output.request import get_structured_output_key
 from vllm.v1.structured_output.utils import allocate_token_bitmask
 
 from vllm_spyre.frontend.admission import offline_grammars
+from vllm_spyre.frontend.caller import within_tenant
 from vllm_spyre.frontend.http_lifespan import precheck
+from vllm_spyre.frontend.request_budget import current_salt
 from vllm_spyre.grammars import limits, native
+from vllm_spyre.grammars.precheck import Reader
 
 
 def check_size(
@@ -44,16 +47,20 @@ def ask_about_grammar(validate: Any, params: SamplingParams) -> None:
     # whatever Python can decide is decided here.
     schema = json.loads(constraint.json) if isinstance(constraint.json, str) else constraint.json
     is_supported = not has_xgrammar_unsupported_json_features(schema)
-    if not (is_supported and precheck().passes(native.read_constraint, constraint)):
+    if not (is_supported and _passes(native.read_constraint, constraint)):
         raise VLLMValidationError("xgrammar cannot read this grammar.")
 
 
 def ask_about_regex(compiles: Any, pattern: str) -> bool:
-    return precheck().passes(native.read_regex, pattern)
+    return _passes(native.read_regex, pattern)
 
 
 def ask_about_schema(compiles: Any, schema: str) -> bool:
-    return precheck().passes(native.read_schema, schema)
+    return _passes(native.read_schema, schema)
+
+
+def _passes(reader: Reader, subject: object) -> bool:
+    return precheck().passes(reader, subject, within_tenant(current_salt()))
 
 
 def _check_size(constraint: StructuredOutputsParams) -> None:

@@ -1,6 +1,6 @@
 """Steers vLLM's scheduler to the step that a policy planned.
 
-Requests never leave vLLM's queues. Four overrides, marked as gates, make the parent schedule
+Requests stay in vLLM's books. Four overrides, marked as gates, make the parent schedule
 exactly the plan. Its output is checked, since a gate that vLLM renamed would fail silently. This is
 the only file that uses the parent's private names.
 """
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.distributed.kv_events import KVEventBatch
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -227,6 +228,13 @@ class PlannedScheduler(Scheduler):
         """The length of its hit in the prefix cache."""
         hit: int = self.kv_cache_manager.get_num_cached_tokens(request)
         return min(hit, request.get_max_cache_hit_length(at_most))
+
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        """vLLM would tell routers only after its next step, and an idle engine takes none."""
+        is_reset: bool = super().reset_prefix_cache(*args, **kwargs)
+        if events := self.kv_cache_manager.take_events():
+            self.kv_event_publisher.publish(KVEventBatch(time.time(), events))
+        return is_reset
 
     def fail(self, request_id: str, code: str, message: str) -> None:
         """End one request with an error, as the parent ends one with a bad grammar."""
