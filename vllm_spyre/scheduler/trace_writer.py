@@ -12,13 +12,14 @@ from hashlib import blake2b
 from typing import Any
 
 from vllm_spyre.log import get_logger
+from vllm_spyre.scheduler.clients import Client
 from vllm_spyre.scheduler.request import Request
 from vllm_spyre.settings import TRACE_KEY
 from vllm_spyre.shapes import BLOCK_SIZE
 
 logger = get_logger(__name__)
 
-FORMAT = {"format": "vllm-spyre-trace", "version": 1}  # every row begins so
+FORMAT = {"format": "vllm-spyre-trace", "version": 2}  # every row begins so
 QUEUED_ROWS = 4096  # if the disk hangs, further rows are dropped, so that memory is bounded
 CLOSING_SECONDS = 2
 ID_BYTES = 6  # so that an id is exact in any reader of JSON
@@ -60,9 +61,14 @@ class TraceWriter:
             return moment and round(moment - request.arrival_time, 6)
 
         progress = self._progress.pop(request.request_id, None)
+        # The client's name may hold a fairness id, which is a sender's own text. It stays out.
+        client = Client.from_headers(request.trace_headers)
         row = {
             **FORMAT,
             "timestamp": round(request.arrival_time, 6),
+            "tenant": client.tenant,
+            "weight": client.weight,
+            "priority": request.priority,
             "prompt_tokens": request.num_prompt_tokens,
             "output_tokens": request.num_output_tokens,
             "cached_tokens": progress.cached_tokens if progress else 0,
