@@ -3,13 +3,16 @@
 import json
 import os
 import threading
+from pathlib import Path
 
 import pytest
 from vllm.v1.request import RequestStatus
 
 from tests.support.scheduler_rig import continuous_rig
 from vllm_spyre.scheduler import trace_writer
+from vllm_spyre.scheduler.clients import Client
 from vllm_spyre.settings import TRACE_KEY
+from vllm_spyre.tools.planner.senders import Sender
 from vllm_spyre.tools.planner.trace import read_trace
 
 pytestmark = pytest.mark.quick
@@ -35,12 +38,26 @@ def test_a_row_has_lengths_prefixes_and_timings(tiny_llama, tmp_path):
     first, second, aborted = rows_in(path, rig)
 
     keys = ("version", "timestamp", "prompt_tokens", "output_tokens", "cached_tokens")
-    assert [second[key] for key in keys] == [1, 2, 200, 2, 128]
+    assert [second[key] for key in keys] == [2, 2, 200, 2, 128]
     assert second["hash_ids"][:2] == first["hash_ids"] + first["output_hash_ids"]
     assert first["queue_seconds"] < first["first_token_seconds"] < first["total_seconds"]
     assert (aborted["finish_reason"], aborted["first_token_seconds"]) == ("abort", None)
     assert [key for key in first if isinstance(first[key], str)] == ["format", "finish_reason"]
     assert path.stat().st_mode & 0o077 == 0
+
+
+def test_tenants_are_appended_to_a_trace_of_version_1(tiny_llama, tmp_path):
+    released = Path(__file__).parents[1] / "released" / "0.2.0" / "trace.jsonl"
+    (path := tmp_path / "trace.jsonl").write_bytes(released.read_bytes())
+    rig = writing_to(tiny_llama, path)
+    for client, priority in (Client.for_tenant("chat", 2.5), -1), (Client("a fairness id"), 0):
+        rig.add(client.name, 10, 2, trace_headers=client.as_headers(), priority=priority)
+        rig.finish()
+    rig.scheduler.shutdown()
+    *earlier, chat, other = read_trace(path)
+    assert earlier == read_trace(released)
+    assert (chat.sender, other.sender) == (Sender("chat", 2.5, -1), Sender())
+    assert "fairness" not in path.read_text()
 
 
 def test_ids_are_equal_only_among_the_engines_of_one_start(tiny_llama, tmp_path, monkeypatch):

@@ -90,7 +90,7 @@ def test_what_is_not_used_is_not_read(tmp_path):
             "line 2: it has 5 hash_ids.*--hash-block-tokens",
         ),
         (b'{"format":"vllm-spyre-trace","prompt":1,"output":2},', "not one whole JSON object"),
-        (b'{"format": "vllm-spyre-trace", "version": 2}', "only 1 is known"),
+        (b'{"format": "vllm-spyre-trace", "version": 3}', "is 3, and only 1 and 2 are"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(tmp_path, contents, message):

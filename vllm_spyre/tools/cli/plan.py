@@ -157,7 +157,7 @@ def _suggest(
     with quiet(args):
         card_config(args, best.choice)  # warns if no profile lists the winner
     command = best.choice.command(args.model_name, present.tensor_parallel, replicas)
-    data = {**asdict(best.choice), "command": command, "report": asdict(best.report)}
+    data = {**asdict(best.choice), "command": command, "report": best.report.figures()}
     return data, (
         f"The best settings for these {len(trace):,} requests:\n{suggester.table(best)}\n\n"
         f"Use, beside any other flags and variables that you gave:\n  {command}"

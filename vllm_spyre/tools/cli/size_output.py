@@ -24,7 +24,7 @@ ANSWER_KEYS = (
 def answer_as_json(best: Answer, served: Choice, model: str, source: CostSource) -> dict[str, Any]:
     """The ANSWER_KEYS. The rates and the average load take further replays."""
     cards = best.trials.candidate.tensor_parallel
-    why_not_fewer, stretch = best.with_one_fewer or (None, None)
+    why_not_fewer, stretch, _ = best.with_one_fewer or (None, None, None)
     stretch = stretch or best.replay.hardest
     highest = best.highest_rate()
     highest_with_a_spare = best.highest_rate_with_a_spare(highest)
@@ -77,6 +77,7 @@ def as_text(model: str, search: Search, source: CostSource, data: dict[str, Any]
     question, best = search.question, search.best
     flags = (FIRST_TOKEN, TOKEN_GAP) if question.targets.token_gap else (FIRST_TOKEN,)
     where = f", in any {STRETCH} requests in a row" if len(question.trace) > STRETCH else ""
+    where += ", and for each tenant" if question.groups else ""
     parts = [
         f"{Path(model).name}, for {len(question.trace):,} requests at {question.rate:.3g} a "
         f"second\nTargets: {' and '.join(map(question.targets.in_words, flags))} at p99{where}"

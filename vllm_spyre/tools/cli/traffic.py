@@ -3,12 +3,15 @@
 import argparse
 
 from vllm_spyre.errors import ConfigError
+from vllm_spyre.log import get_logger
 from vllm_spyre.settings import positive_float, positive_int
 from vllm_spyre.tools.cli.engine_args import flag_type
 from vllm_spyre.tools.planner import arrivals
 from vllm_spyre.tools.planner.columns import USER_ROLES
 from vllm_spyre.tools.planner.times import DATE_ORDERS, TIME_UNITS, Clock
 from vllm_spyre.tools.planner.trace import Entry, read_trace, typical_trace
+
+logger = get_logger(__name__)
 
 TYPICAL_REQUESTS = 500  # with typical lengths and no --limit
 _LENGTHS = ("prompt_tokens", "output_tokens", "cached_tokens")
@@ -44,7 +47,7 @@ def add_traffic_arguments(parser: argparse.ArgumentParser) -> None:
         type=flag_type(_column),
         action="append",
         metavar="NAME=ROLE",
-        help=f"What a column of the trace counts: {', '.join(USER_ROLES)}. It may be repeated.",
+        help=f"What a column of the trace holds: {', '.join(USER_ROLES)}. It may be repeated.",
     )
     add("--hash-block-tokens", type=whole, metavar="N", help="The tokens of each of its hash_ids.")
     add(
@@ -83,6 +86,8 @@ def read_traffic(args: argparse.Namespace, generates: bool) -> list[Entry]:
             raise ConfigError("Every request has a length of 0. Check the trace's columns.")
         # A request that failed or was aborted before its first token still brings its prompt.
         trace = [entry._replace(output_tokens=entry.output_tokens or 1) for entry in trace]
+        if args.scheduling_policy != "priority":
+            trace = _without_priorities(trace)
     else:
         trace = _typical(args, args.limit or TYPICAL_REQUESTS, generates)
     if args.max_tokens == "open":
@@ -90,6 +95,13 @@ def read_traffic(args: argparse.Namespace, generates: bool) -> list[Entry]:
     if args.request_rate:
         return arrivals.at_rate(trace if timed else arrivals.at_random(trace), args.request_rate)
     return trace
+
+
+def _without_priorities(trace: list[Entry]) -> list[Entry]:
+    if not any(entry.sender.priority for entry in trace):
+        return trace
+    logger.warning("The trace's priorities have no effect without --scheduling-policy priority.")
+    return [entry._replace(sender=entry.sender._replace(priority=0)) for entry in trace]
 
 
 def _typical(args: argparse.Namespace, count: int, generates: bool) -> list[Entry]:

@@ -8,6 +8,7 @@ from shlex import quote
 from typing import Any, NamedTuple
 
 from vllm_spyre.errors import ConfigError
+from vllm_spyre.tools.planner.senders import Sender, Senders
 from vllm_spyre.tools.planner.trace_files import BadLine, Cells, key_of
 
 
@@ -26,6 +27,7 @@ class Role(Enum):
     HASH_IDS = auto()
     OUTPUT_HASH_IDS = auto()
     BLOCK = auto()
+    TENANT = auto()
     IGNORED = auto()
 
 
@@ -50,6 +52,7 @@ NAMES = {
     Role.HASH_IDS: "hash_ids",
     Role.OUTPUT_HASH_IDS: "output_hash_ids",
     Role.BLOCK: "hash_block_tokens",
+    Role.TENANT: "tenant tenant_name tenant_id",
     # Parts of other counts.
     Role.IGNORED: """gen_ai.usage.cache_creation.input_tokens prompt_cache_miss_tokens
         ephemeral_5m_input_tokens ephemeral_1h_input_tokens""",
@@ -58,6 +61,7 @@ USER_ROLES = {
     "prompt": Role.MORE_PROMPT,
     "output": Role.MORE_OUTPUT,
     "cached": Role.CACHED,
+    "tenant": Role.TENANT,
     "ignored": Role.IGNORED,
 }
 WITHOUT_CACHE = ("inputtokens", "inputtokencount")  # Anthropic's and Bedrock's
@@ -92,6 +96,7 @@ class Row(NamedTuple):
     hash_ids: Any
     output_hash_ids: Any
     block: Any
+    sender: Sender
 
 
 class _Layout(NamedTuple):
@@ -101,10 +106,12 @@ class _Layout(NamedTuple):
 
 
 class Columns:
-    def __init__(self, generates: bool, stated: Mapping[str, str]) -> None:
+    def __init__(self, generates: bool, stated: Mapping[str, str], senders: Senders) -> None:
         """An encoder's trace needs no output length. `stated` has the user's USER_ROLES."""
+        if list(stated.values()).count("tenant") > 1:
+            raise ConfigError("--column names two columns as the tenant. Remove one.")
         self.bare = ["prompt", "output"] if generates else ["prompt"]
-        self._generates = generates
+        self._generates, self._senders = generates, senders
         self._stated = {key_of(name): USER_ROLES[role] for name, role in stated.items()}
         self._unseen = {key_of(name): name for name in stated}
         self._layout = lru_cache(64)(self._lay_out)
@@ -136,8 +143,11 @@ class Columns:
         time_name = layout.keys.get(first.get(Role.ARRIVAL, ""))
         unit = next((unit for name, unit in TIME_NAMES.items() if key_of(name) == time_name), None)
         roles = Role.ARRIVAL, Role.HASH_IDS, Role.OUTPUT_HASH_IDS, Role.BLOCK
-        arrival, *blocks = (cells[first[role]] if role in first else None for role in roles)
-        return Row(line, *self._lengths(record, layout), arrival, unit, *blocks)
+        arrival, ids, more_ids, block = (cells[first[r]] if r in first else None for r in roles)
+        tenant = cells[first[Role.TENANT]] if Role.TENANT in first else None
+        sender = self._senders.of(record, tenant)
+        lengths = self._lengths(record, layout)
+        return Row(line, *lengths, arrival, unit, ids, more_ids, block, sender)
 
     def _lengths(self, record: Cells, layout: _Layout) -> tuple[int, int, int]:
         """The whole prompt, the whole output, and how much of the prompt was cached."""
@@ -188,7 +198,7 @@ class Columns:
             if found := self._recognise(name):
                 layout.keys[name], role, rank = found
                 # The request's own fields come before those of an object that is nested in it.
-                is_nested = "." in name and "usage" not in name
+                is_nested = "." in name and "usage" not in name and found[0] not in self._stated
                 ranks[name] = layout.keys[name] in VAGUE, is_nested, rank
                 layout.names.setdefault(role, []).append(name)
             elif _COUNTS_TOKENS.search(key_of(name)) and not _BREAKDOWN.search(name):

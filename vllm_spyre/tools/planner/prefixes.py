@@ -1,5 +1,6 @@
 """Made-up tokens, which are equal just where a trace says that its prompts share a prefix."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,17 +29,19 @@ def from_blocks(blocks: Sequence[int], size: int, end: int) -> Runs:
     return tuple((token, min(size * place, end)) for place, token in enumerate(blocks, start=1))
 
 
-def from_counts(requests: Sequence[tuple[int, int, int]]) -> list[Runs]:
+def from_counts(requests: Sequence[tuple[int, int, int, str]]) -> list[Runs]:
     """Each has its cached, prompt and output tokens, which do not say who else had that prefix.
 
-    It is taken to be the latest prompt that is long enough, or else the longest request so far.
+    It is taken to be the latest prompt that is long enough, or else the longest request so far,
+    among those that name the same cache.
     """
-    if not any(cached for cached, _, _ in requests):
+    if not any(cached for cached, *_ in requests):
         return [()] * len(requests)
     shared: list[Runs] = []
-    prompts: list[tuple[int, Runs]] = []  # each longer than all that came after it
-    longest: Runs = ()
-    for token, (cached, prompt, output) in enumerate(requests):
+    prompts_in: dict[str, list[tuple[int, Runs]]] = defaultdict(list)  # each longer than all later
+    longest_in: dict[str, Runs] = {}
+    for token, (cached, prompt, output, cache) in enumerate(requests):
+        prompts, longest = prompts_in[cache], longest_in.get(cache, ())
         source = next((runs for length, runs in reversed(prompts) if length >= cached), longest)
         starts = [0, *(end for _, end in source)]
         runs = (
@@ -50,7 +53,7 @@ def from_counts(requests: Sequence[tuple[int, int, int]]) -> list[Runs]:
             prompts.pop()
         prompts.append((prompt, runs))
         if not longest or prompt + output >= longest[-1][1]:
-            longest = runs
+            longest_in[cache] = runs
     return shared
 
 

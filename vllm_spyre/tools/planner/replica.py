@@ -6,7 +6,7 @@ not by vLLM. And a decode that the scheduler is bound to plan again is repeated 
 
 from array import array
 from bisect import bisect_left
-from collections import deque
+from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate, repeat
 from math import inf
@@ -19,12 +19,15 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_spyre.deployment import Costs
 from vllm_spyre.scheduler.base import StepPlan
+from vllm_spyre.scheduler.clients import Client
 from vllm_spyre.scheduler.rounds import BATCHES_IN_A_ROUND, ROUNDS_IN_SIGHT
 from vllm_spyre.scheduler.static import LOOKAHEAD
-from vllm_spyre.shapes import BLOCK_SIZE
+from vllm_spyre.shapes import BLOCK_SIZE, blocks_for
+from vllm_spyre.tools.planner.backlog import Arrival, Backlog
 from vllm_spyre.tools.planner.calls import PagedCostModel, Prompt, StaticCostModel, Work
 from vllm_spyre.tools.planner.prefixes import STOP, tokens_of
 from vllm_spyre.tools.planner.record import Record
+from vllm_spyre.tools.planner.senders import Sender
 from vllm_spyre.tools.planner.standalone import CardConfig, RequestMaker, create_scheduler
 from vllm_spyre.tools.planner.trace import Entry
 
@@ -38,6 +41,7 @@ class _Client:
     answer: list[int]
     length: int  # of the answer, or of as much as the server allows
     last_token_at: float
+    sender: Sender
     received: int = 0
     has_started: bool = False
 
@@ -65,11 +69,13 @@ class Replica:
         cost_model = PagedCostModel if self._mode.is_paged else StaticCostModel
         self._cost_model = cost_model(limits, costs)
         self._make_request = RequestMaker(card.vllm_config)
-        # No policy looks further down the queue, so the rest need not take up memory yet.
-        self._depth = LOOKAHEAD
+        self._kv_token_seconds = costs.kv_token_seconds
+        # No policy looks further down a queue, so the rest need not take up memory yet.
+        in_sight, running = LOOKAHEAD, limits.max_batch
         if self._mode.is_paged:
-            self._depth += ROUNDS_IN_SIGHT * BATCHES_IN_A_ROUND * limits.max_batch
-        self._backlog: deque[tuple[int, Entry, int]] = deque()
+            in_sight += ROUNDS_IN_SIGHT * BATCHES_IN_A_ROUND * limits.max_batch
+            running = limits.max_num_seqs
+        self._backlog = Backlog(running + in_sight)
         self._clients: dict[str, _Client] = {}
         self._record, self._steps = record, array("d")
         record.steps.append(self._steps)
@@ -81,10 +87,10 @@ class Replica:
 
     def submit(self, index: int, entry: Entry, max_tokens: int) -> None:
         if self._repeats:
-            self._repeat(self._repeats, until=entry.arrival)
+            self._catch_up(self._repeats, until=entry.arrival)
         if self._now <= entry.arrival:
             self._now, self._just_finished = entry.arrival, 0
-        self._backlog.append((index, entry, max_tokens))
+        self._backlog.add(Arrival(index, entry, max_tokens))
         self.next_event = self._now
 
     def load_at(self, time: float) -> float:
@@ -99,10 +105,10 @@ class Replica:
     def advance(self) -> int:
         """Runs the next step, or its repeats. Gives how many requests have ended."""
         if self._repeats:
-            self._repeat(self._repeats, until=inf)
+            self._catch_up(self._repeats, until=inf)
         else:
-            while self._backlog and len(self._scheduler.waiting) < self._depth:
-                self._send(*self._backlog.popleft())
+            for arrival in self._backlog.take_due():
+                self._send(*arrival)
             self._step()
         self.next_event = self._now if self._clients or self._backlog else inf
         if self._repeats:
@@ -123,11 +129,20 @@ class Replica:
             params = SamplingParams(max_tokens=max_tokens, stop_token_ids=[STOP], detokenize=False)
         else:
             params = PoolingParams(task="embed")
-        request = self._make_request(str(index), tokens[:prompt_len], params, arrival_time=index)
+        tenant, weight, priority, *_ = entry.sender
+        request = self._make_request(
+            str(index),
+            tokens[:prompt_len],
+            params,
+            arrival_time=index,
+            priority=priority,
+            trace_headers=Client.for_tenant(tenant, weight).as_headers() if tenant else None,
+        )
         self._scheduler.add_request(request)
         answer = [*tokens[prompt_len:-1].tolist(), STOP]
         length = min(len(answer), request.max_tokens)
-        self._clients[request.request_id] = _Client(index, request, answer, length, entry.arrival)
+        client = _Client(index, request, answer, length, entry.arrival, entry.sender)
+        self._clients[request.request_id] = client
 
     def _step(self) -> None:
         scheduler = self._scheduler
@@ -174,7 +189,8 @@ class Replica:
                 self._record.cached_tokens[client.index], client.has_started = end - count, True
         receivers = [client for client in rows if not client.request.is_prefill_chunk]
         if rows and is_prefill:
-            self._advance_clock(self._cost_model.prefill(prompts), receivers)
+            self._advance_clock(work := self._cost_model.prefill(prompts), receivers)
+            self._charge_prefill(work, rows)
         elif rows:
             self._advance_clock(self._cost_model.decode([p.start for p in prompts]), receivers)
         if self._mode.generates:
@@ -189,6 +205,10 @@ class Replica:
         """Moves the clock on by a step, at whose end each of `receivers` gets a token."""
         now = self._now = self._now + work.seconds
         record, longest_first = self._record, 0.0
+        if record.tenants:
+            waits = ((c.sender.tenant, now - c.last_token_at) for c in receivers if c.received)
+            for (tenant, gap), count in Counter(waits).items():
+                record.tenants[tenant].add_gaps(gap, count)
         gaps: dict[float, int] = {}
         for client in receivers:
             wait = now - client.last_token_at
@@ -203,6 +223,8 @@ class Replica:
             client.last_token_at = now
         for gap, count in gaps.items():
             record.token_gaps.extend((now, gap, count))
+        if record.tenants and not work.is_prefill:
+            self._charge_decodes(work, receivers, 1)
         self._record_step(work, longest_first, max(gaps, default=0))
 
     def _repeat(self, repeats: _Repeats, until: float) -> None:
@@ -232,6 +254,30 @@ class Replica:
                 client.sync_tokens()
                 blocks.cache_blocks(request, request.num_computed_tokens)
 
+    def _catch_up(self, repeats: _Repeats, until: float) -> None:
+        """Takes the repeats that begin before `until`, and books them to their tenants."""
+        first, tenants = repeats.clients[0], self._record.tenants
+        before = first.received
+        self._repeat(repeats, until)
+        if tenants and (steps := first.received - before):
+            self._charge_decodes(repeats.work, repeats.clients, steps)
+            for tenant, rows in Counter(c.sender.tenant for c in repeats.clients).items():
+                tenants[tenant].add_gaps(repeats.work.seconds, steps * rows)
+
+    def _charge_prefill(self, work: Work, rows: list[_Client]) -> None:
+        if tenants := self._record.tenants:
+            for client in rows:
+                tenants[client.sender.tenant].seconds += work.seconds / len(rows)
+
+    def _charge_decodes(self, work: Work, rows: list[_Client], steps: int) -> None:
+        """Rows share the weights' time equally, and the KV cache's by the blocks that they read."""
+        blocks = [blocks_for(c.request.num_prompt_tokens + c.received - 1) for c in rows]
+        kv_seconds = work.padded_tokens * self._kv_token_seconds
+        per_row, per_block = (work.seconds - kv_seconds) / len(rows), kv_seconds / sum(blocks)
+        for client, held in zip(rows, blocks, strict=True):
+            usage = self._record.tenants[client.sender.tenant]
+            usage.seconds += steps * (per_row + held * per_block)
+
     def _record_step(self, work: Work, first_token: float, gap: float) -> None:
         running = len(self._scheduler.running)
         self._steps.extend((self._now, running, self._waiting, first_token, gap, *work))
@@ -239,6 +285,7 @@ class Replica:
     def _finish(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
             client = self._clients.pop(request_id)
+            self._backlog.note_end(client.sender)
             self._record.cut_short += client.received < len(client.answer)
         self._just_finished = len(request_ids)
         self._record.finished += len(request_ids)

@@ -1,7 +1,8 @@
 """A replay's figures, as data and in words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -9,10 +10,55 @@ from vllm_spyre.config.limits.costs import CostSource
 from vllm_spyre.deployment import Costs, Mode
 from vllm_spyre.tools.planner.arrivals import rate_of
 from vllm_spyre.tools.planner.record import Record
+from vllm_spyre.tools.planner.senders import shown
 from vllm_spyre.tools.planner.trace import Entry
 
 JSON_VERSION = 1
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+LARGEST_SHOWN, SLOWEST_SHOWN = 10, 5  # tenants, in the text
+
+
+@dataclass(frozen=True)
+class TenantReport:
+    """The field names are the keys of the JSON."""
+
+    name: str | None  # None for the rows that name none
+    weight: float
+    has_unmodelled_rate_limits: bool
+    requests: int
+    refused_requests: int
+    prompt_tokens: int
+    cached_prompt_tokens: int
+    generated_tokens: int
+    modelled_seconds: float
+    card_share: float
+    modelled_first_token_seconds: dict[str, float] | None
+    modelled_token_gap_seconds: dict[str, float] | None
+
+    @classmethod
+    def all_of(cls, record: Record, trace: Sequence[Entry]) -> list["TenantReport"]:
+        """From the one that takes the most card time."""
+        reports, total = [], sum(usage.seconds for usage in record.tenants.values())
+        for name, usage in record.tenants.items():
+            sender, gaps = trace[usage.rows[-1]].sender, usage.gap_columns()
+            waits = record.first_token_waits[usage.rows]
+            served = list(compress(usage.rows, ~np.isnan(waits)))
+            report = cls(
+                name=name,
+                weight=sender.weight,
+                has_unmodelled_rate_limits=sender.has_rate_limits,
+                requests=len(usage.rows),
+                refused_requests=len(usage.rows) - len(served),
+                prompt_tokens=sum(trace[row].prompt_tokens for row in served),
+                cached_prompt_tokens=int(record.cached_tokens[usage.rows].sum()),
+                generated_tokens=len(served) + int(gaps["count"].sum(dtype=int)),
+                modelled_seconds=round(usage.seconds, 6),
+                card_share=round(usage.seconds / total, 6) if total else 0.0,
+                modelled_first_token_seconds=percentiles(waits),
+                modelled_token_gap_seconds=percentiles(gaps["seconds"], gaps["count"]),
+            )
+            reports.append(report)
+        return sorted(reports, key=lambda report: -report.modelled_seconds)
 
 
 @dataclass(frozen=True)
@@ -37,6 +83,7 @@ class Report:
     modelled_elapsed_seconds: float
     modelled_first_token_seconds: dict[str, float] | None
     modelled_token_gap_seconds: dict[str, float] | None
+    tenants: list[TenantReport]  # a key only if the trace names any
 
     @classmethod
     def of(cls, record: Record, trace: Sequence[Entry]) -> "Report":
@@ -71,6 +118,7 @@ class Report:
             modelled_elapsed_seconds=float(steps["end"].max(initial=0)),
             modelled_first_token_seconds=percentiles(waits),
             modelled_token_gap_seconds=percentiles(gaps["seconds"], gaps["count"]),
+            tenants=TenantReport.all_of(record, trace),
         )
 
     @property
@@ -81,9 +129,12 @@ class Report:
     def token_gap_p99(self) -> float:
         return (self.modelled_token_gap_seconds or {}).get("p99", 0)
 
+    def figures(self) -> dict:
+        return {key: x for key, x in asdict(self).items() if key != "tenants" or x}
+
     def as_json(self, costs: Costs, source: CostSource) -> dict:
         used = {"costs": asdict(costs), "costs_source": source.name}
-        return {"version": JSON_VERSION, **asdict(self), **used}
+        return {"version": JSON_VERSION, **self.figures(), **used}
 
     def as_text(self, costs: Costs, source: CostSource, mode: Mode) -> str:
         arrivals = "all at once"
@@ -110,9 +161,10 @@ class Report:
             ),
             "Token gap": mode.generates and _spread(self.modelled_token_gap_seconds),
         }
-        return "\n".join(
-            [*_lines(counts), "", f"Modelled at {_prices(costs, mode)}:", *_lines(times)]
-        )
+        lines = [*_lines(counts), "", f"Modelled at {_prices(costs, mode)}:", *_lines(times)]
+        if self.tenants:
+            lines += ["", *_tenant_table(self.tenants, mode), *_tenant_notes(self.tenants)]
+        return "\n".join(lines)
 
 
 def duration(seconds: float) -> str:
@@ -121,6 +173,53 @@ def duration(seconds: float) -> str:
 
 def _lines(figures: Mapping[str, str | bool]) -> list[str]:
     return [f"{label:18}{text}" for label, text in figures.items() if text]
+
+
+def _tenant_table(tenants: Sequence[TenantReport], mode: Mode) -> list[str]:
+    """The name comes last, since a terminal may draw its characters at any width."""
+
+    def longest_wait(tenant: TenantReport) -> float:
+        return (tenant.modelled_first_token_seconds or {}).get("p99", 0)
+
+    def pair(waits: dict[str, float] | None) -> str:
+        return f"{duration(waits['p50'])} / {duration(waits['p99'])}" if waits else "none"
+
+    slowest = sorted(tenants[LARGEST_SHOWN:], key=longest_wait, reverse=True)[:SLOWEST_SHOWN]
+    chosen = [*tenants[:LARGEST_SHOWN], *slowest]
+    first = "First token" if mode.generates else "Answer"
+    columns = {
+        "Card": [f"{t.card_share:.1%}" for t in chosen],
+        "Weight": [f"{t.weight:g}" for t in chosen],
+        "Requests": [f"{t.requests:,}" for t in chosen],
+        "Refused": [f"{t.refused_requests:,}" for t in chosen],
+        "Tokens in": [f"{t.prompt_tokens:,}" for t in chosen],
+        "Tokens out": [f"{t.generated_tokens:,}" for t in chosen],
+        f"{first} p50 / p99": [pair(t.modelled_first_token_seconds) for t in chosen],
+        "Gap p50 / p99": [pair(t.modelled_token_gap_seconds) for t in chosen],
+    }
+    if not mode.generates:
+        del columns["Tokens out"], columns["Gap p50 / p99"]
+    if not any(tenant.refused_requests for tenant in chosen):
+        del columns["Refused"]
+    padded = [
+        [cell.rjust(max(map(len, [title, *cells]))) for cell in (title, *cells)]
+        for title, cells in columns.items()
+    ]
+    names = ["Tenant", *(shown(tenant.name) for tenant in chosen)]
+    return ["  ".join(row) for row in zip(*padded, names, strict=True)]
+
+
+def _tenant_notes(tenants: Sequence[TenantReport]) -> Iterator[str]:
+    if len(tenants) > LARGEST_SHOWN + SLOWEST_SHOWN:
+        yield (
+            f"Of {len(tenants):,} tenants, these are the {LARGEST_SHOWN} largest, and the "
+            f"{SLOWEST_SHOWN} others that wait longest. --json gives them all."
+        )
+    if limited := sum(tenant.has_unmodelled_rate_limits for tenant in tenants):
+        yield (
+            f"The rate limits of {limited:,} tenant(s) are not modelled: a server may refuse "
+            "requests that are served here."
+        )
 
 
 def _prices(costs: Costs, mode: Mode) -> str:

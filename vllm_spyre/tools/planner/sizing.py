@@ -13,8 +13,7 @@ from vllm_spyre.tools.planner.candidates import Candidate
 from vllm_spyre.tools.planner.replay import count_too_long, describe_length_limit
 from vllm_spyre.tools.planner.report import Report, duration
 from vllm_spyre.tools.planner.standalone import CardConfig
-from vllm_spyre.tools.planner.stretches import Stretch
-from vllm_spyre.tools.planner.targets import Miss
+from vllm_spyre.tools.planner.targets import GroupStretch, Miss
 from vllm_spyre.tools.planner.trials import Pass, Question, Trials
 
 MOST_REPLICAS = 1024
@@ -110,6 +109,8 @@ class Search:
     _trials: dict[str, Trials | str] = field(default_factory=dict)  # or why there can be none
     _least: dict[str, int] = field(default_factory=dict)  # replicas, as the whole trace has shown
     _alone: dict[object, Report] = field(default_factory=dict)
+    # Tenants' stretches that were missed, perhaps because no count of cards can serve them in time.
+    _doubtful: list[GroupStretch] = field(default_factory=list)
 
     def run(self, groups: Sequence[Sequence[Candidate]]) -> None:
         self.question.note_hard(stretches.busiest(self.question.trace))
@@ -120,6 +121,7 @@ class Search:
             if not outcome.stretch:  # the miss is of the whole trace, such as a cut answer
                 break
             self._least[best.trials.candidate.label] = best.replicas + 1
+            self._doubt(outcome)
             self._compete(groups)
         # Stretches have not settled it. They can hide such a miss, and they lack prefixes that were
         # cached long before them. So search again, on the whole trace.
@@ -141,10 +143,17 @@ class Search:
 
     def _compete(self, groups: Sequence[Sequence[Candidate]]) -> None:
         earlier, self.best, self.losers, self.out_of_reach = self.best, None, {}, None
+        doubts = len(self._doubtful)
         for group in groups:
             for candidate in group:
                 if not self._try(candidate, earlier.cards if earlier else 0):
                     break
+        if not self.best and len(self._doubtful) > doubts:  # to learn which target is out of reach
+            self._compete(groups)
+
+    def _doubt(self, miss: Miss) -> None:
+        if miss.group and miss.group not in self._doubtful:
+            self._doubtful.append(miss.group)
 
     def _try(self, candidate: Candidate, likely_cards: int) -> bool:
         """Returns False if it refuses requests, as the rest of its group then would."""
@@ -167,6 +176,8 @@ class Search:
         least = min(self._least.get(label, 1) - 1, most) or 1  # the last that is known to miss
         if isinstance(found := fewest(trials.screen, guess, least, most), Miss):
             self.losers[label] = f"on {most * cards:,} card(s), {found.why}"
+            if not best:
+                self._doubt(found)
             return True
         if best:
             self.losers[best.trials.candidate.label] = f"takes {best.cards} card(s)"
@@ -183,13 +194,18 @@ class Search:
     def _is_within_reach(self, trials: Trials) -> bool:
         label, targets = trials.candidate.label, self.question.targets
         missed: dict[str, float] = {}
-        for stretch in self.question.hard_stretches:
-            for flag, p99 in targets.missed_by(self._report_alone(trials, stretch)).items():
-                missed[flag] = max(p99, missed.get(flag, 0))
+        whom: dict[str, str] = {}
+        parts: list[tuple[str, Sequence[int]]]
+        parts = [("", range(*stretch)) for stretch in self.question.hard_stretches]
+        parts += [(f" for {group.name}", group.rows) for group in self._doubtful]
+        for who, rows in parts:
+            for flag, p99 in targets.missed_by(self._report_alone(trials, rows)).items():
+                if p99 > missed.get(flag, 0):
+                    missed[flag], whom[flag] = p99, who
         if missed:
-            misses = (f"{targets.in_words(flag)} ({duration(p99)})" for flag, p99 in missed.items())
+            misses = (f"{targets.in_words(f)}{whom[f]} ({duration(s)})" for f, s in missed.items())
             self.losers[label] = f"even for a request alone, misses {' and '.join(misses)}"
-        reached = {flag: (p99, label) for flag, p99 in missed.items()}
+        reached = {flag: (p99, label + whom[flag]) for flag, p99 in missed.items()}
         known = reached if self.out_of_reach is None else self.out_of_reach
         self.out_of_reach = {
             flag: min(known[flag], reached[flag], key=lambda pair: pair[0])
@@ -198,10 +214,10 @@ class Search:
         }
         return not missed
 
-    def _report_alone(self, trials: Trials, stretch: Stretch) -> Report:
+    def _report_alone(self, trials: Trials, rows: Sequence[int]) -> Report:
         """A lone request's latency depends only on the count of cards and the size of a call."""
         limits, cards = trials.deployment.limits, trials.candidate.tensor_parallel
-        key = stretch, cards, limits.chunk_size if trials.deployment.mode.is_paged else limits
+        key = rows, cards, limits.chunk_size if trials.deployment.mode.is_paged else limits
         if key not in self._alone:
-            self._alone[key] = trials.alone(stretch)
+            self._alone[key] = trials.alone(rows)
         return self._alone[key]

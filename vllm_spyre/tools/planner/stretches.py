@@ -64,6 +64,11 @@ def sample(trace: Sequence[Entry], hits: Sequence[int] | np.ndarray) -> Sequence
     """Requests from all over the trace, in mixed order. Each length has its share."""
     if len(trace) <= SAMPLE:
         return trace
-    by_size = sorted(with_hits(trace, hits), key=lambda entry: entry[:2])
+    by_size = sorted(with_hits(trace, hits), key=_size_and_tenant)
     places = (np.arange(SAMPLE) + 0.5) * len(trace) // SAMPLE
     return [by_size[int(place)] for place in np.random.default_rng(0).permutation(places)]
+
+
+def _size_and_tenant(entry: Entry) -> tuple[int, int, str]:
+    """Tenants that take turns with equal lengths would otherwise be sampled unevenly."""
+    return entry.prompt_tokens, entry.output_tokens, entry.sender.tenant or ""

@@ -1,8 +1,9 @@
 """A trace: the requests to replay, with their lengths, arrivals and shared prefixes."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from vllm_spyre.errors import ConfigError
 from vllm_spyre.tools.planner import prefixes
 from vllm_spyre.tools.planner.columns import Columns, Row, length
 from vllm_spyre.tools.planner.prefixes import Runs
+from vllm_spyre.tools.planner.senders import Sender, Senders
 from vllm_spyre.tools.planner.times import Clock, read_times
 from vllm_spyre.tools.planner.trace_files import BadLine, read_records
 
@@ -18,8 +20,9 @@ class Entry(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     arrival: float = 0.0  # seconds after the first request
-    shared: Runs = ()
+    shared: Runs = ()  # tenants that share no cache have no token in common
     is_open: bool = False  # it allows the rest of the context, and does not state its length
+    sender: Sender = Sender()
 
 
 def read_trace(
@@ -30,9 +33,10 @@ def read_trace(
     roles: Mapping[str, str] | None = None,
     hash_block_tokens: int | None = None,
     generates: bool = True,
+    tenants: Mapping[str, Sender] | None = None,
 ) -> list[Entry]:
     """The file's first `limit` requests. With a clock, in the order of their arrival times."""
-    columns, rows, delimiter = Columns(generates, roles or {}), [], ""
+    columns, rows, delimiter = Columns(generates, roles or {}, Senders(tenants)), [], ""
     try:
         for record in islice(read_records(path, columns.lacks, columns.bare), limit):
             rows.append(columns.row_of(record))
@@ -49,14 +53,23 @@ def read_trace(
         raise ConfigError(f"The trace {path} cannot be read: {error.strerror}.") from None
     first = in_order[0][0]
     return [
-        Entry(row.prompt, row.output, time - first, runs)
+        Entry(row.prompt, row.output, time - first, runs, sender=row.sender)
         for (time, row), runs in zip(in_order, shared, strict=True)
     ]
 
 
-def typical_trace(count: int, prompt: int, output: int, cached: int) -> list[Entry]:
+def typical_trace(requests: int, prompt: int, output: int, cached: int) -> list[Entry]:
     """Requests that are all alike, and begin with the same `cached` tokens."""
-    return [Entry(prompt, output, shared=((0, cached),) if cached else ())] * count
+    return [Entry(prompt, output, shared=((0, cached),) if cached else ())] * requests
+
+
+def rows_by_tenant(trace: Sequence[Entry]) -> dict[str | None, list[int]]:
+    """It is empty if no row names a tenant."""
+    rows = defaultdict(list)
+    if any(entry.sender.tenant for entry in trace):
+        for row, entry in enumerate(trace):
+            rows[entry.sender.tenant].append(row)
+    return dict(rows)
 
 
 def _shared(rows: Sequence[Row], block: int | None) -> list[Runs]:
@@ -73,7 +86,7 @@ def _shared(rows: Sequence[Row], block: int | None) -> list[Runs]:
                 "length leaves them out, call the columns input_tokens and "
                 "cache_read_input_tokens.",
             )
-    return prefixes.from_counts([(row.cached, row.prompt, row.output) for row in rows])
+    return prefixes.from_counts([(r.cached, r.prompt, r.output, r.sender.cache) for r in rows])
 
 
 def _shared_by_ids(rows: Sequence[Row], ids: list[list[str]], block: int | None) -> list[Runs]:
@@ -82,7 +95,8 @@ def _shared_by_ids(rows: Sequence[Row], ids: list[list[str]], block: int | None)
     block = block or prefixes.block_size_of(
         [(row.prompt, len(own)) for row, own in listed if own and not row.block]
     )
-    tokens: dict[str, int] = {}
+    new_token = count().__next__
+    tokens_in: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(new_token))  # by cache
     shared = []
     for row, own in listed:
         size = length(row.line, "hash block's", row.block) if row.block else block
@@ -100,7 +114,7 @@ def _shared_by_ids(rows: Sequence[Row], ids: list[list[str]], block: int | None)
         # Without ids for the answer, the prompt's last block may be a part of one.
         answer = _ids(row.line, row.output_hash_ids)
         end = row.prompt + (row.output if answer else 0)
-        blocks = [tokens.setdefault(name, len(tokens)) for name in own + answer]
+        blocks = [tokens_in[row.sender.cache][name] for name in own + answer]
         shared.append(prefixes.from_blocks(blocks, size or 0, end))
     return shared
 

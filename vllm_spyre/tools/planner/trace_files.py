@@ -16,14 +16,15 @@ from vllm_spyre.log import get_logger
 
 logger = get_logger(__name__)
 
-# Only digits and English names matter, so Latin-1 serves for any other encoding. UTF-16 needs its
-# byte-order mark: without one, the library takes some ordinary files for UTF-16.
+# Latin-1 serves for any other encoding: it keeps digits, and keeps tenants' names apart. UTF-16
+# needs its byte-order mark: without one, the library takes some ordinary files for UTF-16.
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 20  # lines, so that a title may stand above it
 SNIFFED = 2000  # characters of the header
 COMMENTS = ("# ", "//", "```")
 SERVERS_ROW = '{"format":"vllm-spyre-trace"'  # how each row of a server's own trace begins
+SERVERS_VERSIONS = ("1", "2")
 
 Lines = Iterator[tuple[int, str]]
 
@@ -68,6 +69,10 @@ def read_records(
 def key_of(name: str) -> str:
     """Case, spaces and punctuation do not count in a name."""
     return "".join(filter(str.isalnum, name.lower()))
+
+
+def is_from_a_server(row: dict[str, Any]) -> bool:
+    return row.get("format") == "vllm-spyre-trace"
 
 
 def _is_filled(line: str) -> bool:
@@ -124,10 +129,10 @@ def _json_records(lines: Lines) -> Iterator[Cells]:
             if "input_lens" in record or "total_input_tokens" in record:
                 yield from _benchmark_records(line, record)
                 continue
-            is_ours = record.get("format") == "vllm-spyre-trace"
-            if is_ours and (version := record.get("version")) not in (1, "1"):
-                fault = f"its version is {version!r}, and only 1 is known. Upgrade vllm-spyre."
-                raise BadLine(line, fault)
+            version = record.get("version")
+            if is_from_a_server(record) and str(version).removesuffix(".0") not in SERVERS_VERSIONS:
+                known = f"only {' and '.join(SERVERS_VERSIONS)} are known"
+                raise BadLine(line, f"its version is {version!r}, and {known}. Upgrade vllm-spyre.")
             yield Cells(line, dict(_flattened(record)))
 
 
@@ -156,5 +161,7 @@ def _benchmark_records(line: int, results: dict) -> Iterator[Cells]:
     lists = [results.get(name) or [None] * len(prompts) for name in ("output_lens", "start_times")]
     if any(not isinstance(values, list) or len(values) != len(prompts) for values in lists):
         raise BadLine(line, "input_lens, output_lens and start_times are not lists of one length.")
+    names = "prompt", "output", "timestamp_seconds"
+    metadata = {"tenant": results["tenant"]} if "tenant" in results else {}  # from --metadata
     for cells in zip(prompts, *lists, strict=True):
-        yield Cells(line, dict(zip(("prompt", "output", "timestamp_seconds"), cells, strict=True)))
+        yield Cells(line, dict(zip(names, cells, strict=True)) | metadata)

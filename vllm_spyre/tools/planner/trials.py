@@ -13,7 +13,7 @@ from vllm_spyre.tools.planner.replay import Replay
 from vllm_spyre.tools.planner.report import Report
 from vllm_spyre.tools.planner.standalone import CardConfig
 from vllm_spyre.tools.planner.stretches import STRETCH, Stretch
-from vllm_spyre.tools.planner.targets import Lateness, Miss, Targets
+from vllm_spyre.tools.planner.targets import Group, Lateness, Miss, Targets, groups_of
 from vllm_spyre.tools.planner.trace import Entry
 
 LONG = 1500  # requests, beyond which a search replays only some stretches
@@ -48,6 +48,10 @@ class Question:
     @cached_property
     def most_hits(self) -> list[int]:
         return prefixes.most_hits([(entry.shared, entry.prompt_tokens) for entry in self.trace])
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        return groups_of(self.trace)
 
     def note_hard(self, found: Sequence[Stretch]) -> None:
         """Puts these first among the hard stretches, in place of any that they mostly overlap."""
@@ -110,12 +114,12 @@ class Trials:
     def least_replicas(self) -> int:
         return max(ceil(self.question.rate / self.capacity), 1)
 
-    def alone(self, stretch: Stretch) -> Report:
+    def alone(self, rows: Sequence[int]) -> Report:
         """What no count of cards can beat: each request has a replica to itself."""
-        rows = slice(*stretch)
-        hits = self.question.most_hits[rows]
+        entries = [self.question.trace[row] for row in rows]
+        hits = [self.question.most_hits[row] for row in rows]
         warm_up = Entry(max(hits), 1, shared=((0, max(hits)),))
-        requests = [warm_up, *stretches.with_hits(self.question.trace[rows], hits)]
+        requests = [warm_up, *stretches.with_hits(entries, hits)]
         record = self._record(arrivals.evenly(requests, FAR_APART), 1, "alone")
         record.first_token_waits[0] = nan
         return Report.of(record, requests)
@@ -127,18 +131,18 @@ class Trials:
         lead = LEAD_IN_TARGETS * self.question.targets.first_token
         rows = stretches.surroundings(trace, stretch, lead)
         judged = slice(stretch.start - rows.start, stretch.stop - rows.start)
-        why, *_ = self._judge(trace[rows], replicas, str(stretch), judged)
-        return Miss(why, stretch) if why else None
+        miss, *_ = self._judge(trace[rows], replicas, str(stretch), judged, start=rows.start)
+        return miss and miss._replace(stretch=stretch)
 
     def _whole(self, replicas: int, rate: float | None) -> Pass | Miss:
         trace = self._trace_at(rate)
         # A miss in the likeliest stretch says most, so a long replay goes on until that is past.
         past = self.question.hard_stretches[0].stop + STRETCH if self.question.is_long else 0
-        why, lateness, record = self._judge(trace, replicas, "the whole trace", slice(None), past)
+        miss, lateness, record = self._judge(trace, replicas, "the whole trace", slice(None), past)
         hardest = lateness.hardest(NEW_HARD_STRETCHES)
         self.question.note_hard(hardest)
-        if why:
-            return Miss(why, hardest[0])
+        if miss:
+            return miss._replace(stretch=hardest[0])
         report = Report.of(record, trace)
         if report.cut_short_requests:
             return Miss(f"cuts {report.cut_short_requests:,} answers short")
@@ -160,26 +164,35 @@ class Trials:
         if times < 2:
             return None
         longer = arrivals.repeated(stretches.with_hits(trace, record.cached_tokens), times)
-        why, *_ = self._judge(longer, record.replicas, f"the trace {times} times", slice(None))
-        return Miss(f"{why} once the load has settled") if why else None
+        title, groups = f"the trace {times} times", groups_of(longer, times)
+        miss, *_ = self._judge(longer, record.replicas, title, slice(None), groups=groups)
+        return miss and Miss(f"{miss.why} once the load has settled")
 
     def _judge(
-        self, trace: Sequence[Entry], replicas: int, title: str, rows: slice, least: int = 0
-    ) -> tuple[str | None, Lateness, Record]:
+        self,
+        trace: Sequence[Entry],
+        replicas: int,
+        title: str,
+        rows: slice,
+        least: int = 0,
+        start: int = 0,
+        groups: Sequence[Group] = (),
+    ) -> tuple[Miss | None, Lateness, Record]:
         """Why the targets are missed among `rows`, if they are.
 
-        It stops at the first miss, once `least` requests are done.
+        It stops at the first miss, once `least` requests are done. The trace is the question's
+        from `start` on, unless it comes with its own `groups`.
         """
         targets, replay = self.question.targets, self._replay(trace, replicas)
-        lateness, next_check = Lateness(targets, trace, replay.record), 0
+        lateness = Lateness(targets, trace, replay.record, groups or self.question.groups, start)
+        next_check = 0
         for done in replay.run():
             if done >= next_check:
                 next_check = done + len(trace) // MISS_CHECKS
                 self._show(replicas, title, done, trace)
-                if done >= least and lateness.missed(rows):
+                if done >= least and lateness.miss(rows):
                     break
-        missed = " and ".join(map(targets.in_words, lateness.missed(rows)))
-        return f"misses {missed}" if missed else None, lateness, replay.record
+        return lateness.miss(rows), lateness, replay.record
 
     def _record(self, trace: Sequence[Entry], replicas: int, title: str) -> Record:
         replay = self._replay(trace, replicas)
