@@ -153,6 +153,43 @@ def test_a_servers_weights_and_priorities_are_replayed(granite_8b, plan, receive
     assert "no effect without --scheduling-policy priority" in log.text
 
 
+@pytest.fixture
+def tenants_file(tmp_path):
+    (path := tmp_path / "tenants.yaml").write_text(
+        f"""
+version: 1
+tenants:
+  a: {{keys: [{"a" * 16}], weight: 3, cache_group: both}}
+  b: {{keys: [{"b" * 16}], cache_group: both, tokens_per_minute: 5}}
+  "7": {{keys: [{"c" * 16}]}}
+"""
+    )
+    return {"VLLM_SPYRE_TENANTS_FILE": str(path)}
+
+
+@pytest.mark.parametrize("prefix", [{"hash_ids": [1, 2]}, {"cached_tokens": 1024}])
+def test_the_file_gives_weights_and_caches(granite_8b, plan, tenants_file, received, log, prefix):
+    rows = [
+        SERVER | row(name, 1100, weight=9, timestamp_seconds=10 * place, **prefix)
+        for place, name in enumerate(["a", "b", "7.0"])
+    ]
+    tenants = by_name(plan(granite_8b, rows, "--arrivals trace", tenants_file))
+    hits = {name: tenant["cached_prompt_tokens"] for name, tenant in tenants.items()}
+    assert hits == {"a": 0, "b": 1024, "7": 0}
+    assert [Client.from_headers(request.trace_headers).weight for request in received] == [3, 1, 1]
+    assert "no effect" not in log.text
+
+
+def test_what_the_file_lacks_or_a_plan_leaves_out_is_said(granite_8b, command, tenants_file, log):
+    status, _, err = command(granite_8b, [row("a"), row("A")], env=tenants_file)
+    assert status == 1 and "line 2: the tenants file has no tenant A" in err
+    assert "rate limits" not in command(granite_8b, [row("a")], env=tenants_file)[1]
+    out = command(granite_8b, [row("a"), row("b")], env=tenants_file)[1]
+    assert "rate limits of 1 tenant(s) are not modelled" in out
+    assert command(granite_8b, [(10, 1)], env=tenants_file)[0] == 0
+    assert "no request names a tenant" in log.text
+
+
 def test_each_tenants_figures_by_hand(granite_8b, plan):
     # The first decodes in one block, and the others in ten and in two, long after one another.
     rows = [row("a", 10, 21), row("b", 600, 2), row(None, 100, 2), row("a", 0)]

@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(
             "--suggest is for decoders. `vllm-spyre size` chooses an encoder's shape."
         )
-    trace = read_traffic(args, deployment.mode.generates)
+    trace = read_traffic(args, deployment)
     source = _cost_source(args, deployment)
     _require_a_served_request(card, trace)
 

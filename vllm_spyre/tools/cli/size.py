@@ -219,7 +219,7 @@ def _question(args: argparse.Namespace, deployment: Deployment) -> Question:
         raise ConfigError(
             f"size chooses {PREFIX}TOKEN_GAP_SECONDS and {PREFIX}CP_INTERLEAVE_STEPS. Unset them."
         )
-    trace = read_traffic(args, generates)
+    trace = read_traffic(args, deployment)
     if not (rate := args.request_rate or rate_of(trace)):
         raise ConfigError(
             "The trace's requests all arrive at one time. Use --request-rate instead."

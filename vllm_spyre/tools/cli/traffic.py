@@ -2,12 +2,15 @@
 
 import argparse
 
+from vllm_spyre.config.tenants import read_tenants
+from vllm_spyre.deployment import Deployment
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
 from vllm_spyre.settings import positive_float, positive_int
 from vllm_spyre.tools.cli.engine_args import flag_type
 from vllm_spyre.tools.planner import arrivals
 from vllm_spyre.tools.planner.columns import USER_ROLES
+from vllm_spyre.tools.planner.senders import Sender
 from vllm_spyre.tools.planner.times import DATE_ORDERS, TIME_UNITS, Clock
 from vllm_spyre.tools.planner.trace import Entry, read_trace, typical_trace
 
@@ -65,8 +68,9 @@ def _column(text: str) -> tuple[str, str]:
     return name, role
 
 
-def read_traffic(args: argparse.Namespace, generates: bool) -> list[Entry]:
-    timed = args.arrivals == "trace"
+def read_traffic(args: argparse.Namespace, deployment: Deployment) -> list[Entry]:
+    timed, generates = args.arrivals == "trace", deployment.mode.generates
+    tenants_file = deployment.settings.tenants_file
     if args.request_rate and args.arrivals == "at-once":
         raise ConfigError("--request-rate and --arrivals at-once disagree. Remove one.")
     for flag, value in (("--time-unit", args.time_unit), ("--date-order", args.date_order)):
@@ -81,6 +85,7 @@ def read_traffic(args: argparse.Namespace, generates: bool) -> list[Entry]:
             roles=dict(args.column or ()),
             hash_block_tokens=args.hash_block_tokens,
             generates=generates,
+            tenants=_listed_senders(tenants_file) if tenants_file else None,
         )
         if not any(entry.prompt_tokens and entry.output_tokens for entry in trace):
             raise ConfigError("Every request has a length of 0. Check the trace's columns.")
@@ -90,11 +95,25 @@ def read_traffic(args: argparse.Namespace, generates: bool) -> list[Entry]:
             trace = _without_priorities(trace)
     else:
         trace = _typical(args, args.limit or TYPICAL_REQUESTS, generates)
+    if tenants_file and not any(entry.sender.tenant for entry in trace):
+        logger.warning("The tenants file has no effect here: no request names a tenant.")
     if args.max_tokens == "open":
         trace = [entry._replace(is_open=True) for entry in trace]
     if args.request_rate:
         return arrivals.at_rate(trace if timed else arrivals.at_random(trace), args.request_rate)
     return trace
+
+
+def _listed_senders(tenants_file: str) -> dict[str, Sender]:
+    return {
+        tenant.name: Sender(
+            tenant.name,
+            tenant.weight,
+            cache=tenant.salt(None),
+            has_rate_limits=bool(tenant.max_concurrent_requests or tenant.tokens_per_minute),
+        )
+        for tenant in read_tenants(tenants_file).by_digest.values()
+    }
 
 
 def _without_priorities(trace: list[Entry]) -> list[Entry]:
