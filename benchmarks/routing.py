@@ -1,6 +1,6 @@
 """What routing by prefix gains over vLLM's balancer, which sees only load.
 
-    python benchmarks/routing.py MODEL TRACE
+    python -m benchmarks.routing MODEL TRACE
 
 The trace is replayed on the real scheduler, as `vllm-spyre plan` does it. All times are modelled.
 """
@@ -8,23 +8,12 @@ The trace is replayed on the real scheduler, as `vllm-spyre plan` does it. All t
 import argparse
 from unittest import mock
 
-from vllm_spyre.config.limits.costs import KERNEL_TIMINGS
-from vllm_spyre.tools.cli import plan
-from vllm_spyre.tools.cli.card_config import card_config, quiet
-from vllm_spyre.tools.cli.engine_args import VerbParser
+from harness.cards import modelled_card
 from vllm_spyre.tools.planner.arrivals import at_rate
 from vllm_spyre.tools.planner.replay import Replay, frozen_heap, max_tokens_of
 from vllm_spyre.tools.planner.report import Report
 from vllm_spyre.tools.planner.times import Clock
 from vllm_spyre.tools.planner.trace import read_trace
-
-
-def card_of(model: str, trace: str):
-    parser = VerbParser()
-    plan.add_arguments(parser)
-    args = parser.parse_verb([model, "--trace", trace, "-tp", "4"])
-    with quiet(args):
-        return card_config(args)
 
 
 def main() -> None:
@@ -35,9 +24,8 @@ def main() -> None:
     parser.add_argument("--replicas", type=int, default=8)
     parser.add_argument("--rates", type=float, nargs="+", default=[1, 2], help="Requests a second.")
     args = parser.parse_args()
-    card = card_of(args.model, args.trace)
+    card, costs = modelled_card(args.model, "-tp", "4")
     requests = read_trace(args.trace, args.limit, Clock(is_rescaled=True))
-    costs = KERNEL_TIMINGS.costs_on(card.deployment, card.deployment.limits.max_prefill_tokens)
     served = [entry for entry in requests if max_tokens_of(entry, card) is not None]
     prompt_tokens = sum(entry.prompt_tokens for entry in served)
     print(f"{len(served):,} of {len(requests):,} requests fit, on {args.replicas} replicas.")

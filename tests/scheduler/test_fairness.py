@@ -149,7 +149,7 @@ def test_idle_time_earns_no_credit(tiny_llama):
     run(rig, 300)
     add_batch(rig, "late", 200, new_tokens=1)
     starts = rows_by_client(step for step in run(rig, 60) if step.kind == "prefill")
-    assert starts["early"] >= starts["late"] - 5
+    assert starts["early"] >= starts["late"] - 9  # the head start is eight
 
 
 def test_a_stream_of_new_clients_starves_no_older_one(tiny_llama):

@@ -45,8 +45,9 @@ from vllm_spyre.scheduler.trace_writer import TraceWriter
 from vllm_spyre.scheduler.waiting import FairQueue
 from vllm_spyre.shapes import RUNNING_PER_ROW
 
-# A new client's head start, and the lead that makes a client heavy, in full prefill calls.
-QUANTUM_CALLS = 4
+# In full prefill calls:
+HEAD_START_CALLS = 8  # what a client may be owed when it begins to wait
+HEAVY_CALLS = 4  # the lead that makes a client heavy beside another
 
 
 @dataclass(frozen=True)
@@ -97,16 +98,16 @@ class PlannedScheduler(Scheduler):
 
     def _share_fairly(self) -> None:
         costs = self.deployment.share_costs
-        prices, quantum = self.choose_prices(costs), QUANTUM_CALLS * costs.prefill_call_seconds
+        prices, call = self.choose_prices(costs), costs.prefill_call_seconds
 
         def estimate(request: Request) -> float:
             return prices.prefill(0, request.num_tokens)
 
         self.queue = FairQueue(
-            lambda priority: Shares(priority, self.choose_order, estimate, quantum),
+            lambda priority: Shares(priority, self.choose_order, estimate, HEAD_START_CALLS * call),
             has_priorities=self.scheduler_config.policy == "priority",
         )
-        self.fairness = Fairness(self.queue, prices, quantum)
+        self.fairness = Fairness(self.queue, prices, HEAVY_CALLS * call)
         tally = self.queued_workload_tally
         self.waiting = self.queue if tally is None else TalliedRequestQueue(self.queue, tally)
         # So that vLLM preempts from the end of `running`, which is in order of rank. Its priority
