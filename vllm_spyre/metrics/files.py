@@ -14,13 +14,17 @@ FILE_BYTES = 2**18  # several times what the series take, so that no file ever g
 
 
 class Total:
-    def __init__(self, file: MmapedDict, key: str) -> None:
+    def __init__(self, file: MmapedDict | None, key: str) -> None:
         self._file, self._key = file, key
-        self._value = file.read_value(key)[0]  # which also makes the series appear, at zero
+        self._value = file.read_value(key)[0] if file else 0  # a read makes the series appear
 
     def add(self, amount: float) -> None:
-        self._value += amount
-        self._file.write_value(self._key, self._value, 0)
+        self.set(self._value + amount)
+
+    def set(self, value: float) -> None:
+        self._value = value
+        if self._file:
+            self._file.write_value(self._key, value, 0)
 
 
 class Histogram:
@@ -35,12 +39,16 @@ class Histogram:
 class SeriesFiles:
     """prometheus_client's own classes write files only if a variable was set before its import."""
 
-    def __init__(self, folder: Path, **labels: str) -> None:
-        folder.mkdir(mode=0o700, exist_ok=True)
+    def __init__(
+        self, folder: Path | None, writer: str = "", size: int = FILE_BYTES, /, **labels: str
+    ) -> None:
+        """Without a folder, nothing is kept. `writer` keeps the names apart from vLLM's own."""
+        if folder:
+            folder.mkdir(mode=0o700, exist_ok=True)
         self._labels = labels
         self._counters, self._histograms, self._gauges = (
-            _mapped(folder / f"{kind}_{os.getpid()}.db")
-            for kind in ("counter", "histogram", "gauge_max")
+            _mapped(folder / f"{kind}_{writer}{os.getpid()}.db", room) if folder else None
+            for kind, room in {"counter": size, "histogram": size, "gauge_max": FILE_BYTES}.items()
         )
 
     def counter(self, name: str, about: str, **labels: str) -> Total:
@@ -55,7 +63,7 @@ class SeriesFiles:
         return Histogram(bounds, [Total(self._histograms, key) for key in buckets], total)
 
     def constant(self, name: str, about: str, value: float, **labels: str) -> None:
-        self._gauges.write_value(self._key(name, "", about, **labels), value, 0)
+        Total(self._gauges, self._key(name, "", about, **labels)).set(value)
 
     def _key(self, name: str, suffix: str, about: str, **labels: str) -> str:
         labels = {**self._labels, **labels}
@@ -63,11 +71,11 @@ class SeriesFiles:
         return mmap_key(family, family + suffix, list(labels), list(labels.values()), about)
 
 
-def _mapped(path: Path) -> MmapedDict:
+def _mapped(path: Path, size: int) -> MmapedDict:
     """Takes the room first: on a full disk, a write to a sparse mapped file ends the process."""
     draft = path.with_suffix(".draft")  # the server reads each .db, and fails on an empty one
     try:
-        draft.write_bytes(bytes(FILE_BYTES))
+        draft.write_bytes(bytes(size))
         file = MmapedDict(str(draft))
         draft.replace(path)
     finally:
