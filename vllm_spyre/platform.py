@@ -25,8 +25,10 @@ if TYPE_CHECKING:
 MIDDLEWARE = (
     "vllm_spyre.frontend.http_turns.TakeTurns",
     "vllm_spyre.frontend.http_screen.BodyScreen",
+    "vllm_spyre.frontend.http_quota.QuotaScreen",
     "vllm_spyre.frontend.http_drain.DrainScreen",
     "vllm_spyre.frontend.api_key.KeyScreen",
+    "vllm_spyre.frontend.http_quota.RefusalCounter",
     "vllm_spyre.patches.server.PatchedLifespan",
 )
 MOST_FILES, ENOUGH_FILES = 65_535, 8192  # a connection takes one

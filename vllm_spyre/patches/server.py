@@ -3,6 +3,7 @@
 from starlette.datastructures import State
 
 from vllm_spyre.frontend.http_lifespan import Lifespan
+from vllm_spyre.frontend.http_quota import open_quotas
 from vllm_spyre.patches.apply import apply_patches
 from vllm_spyre.patches.table import Stage
 
@@ -13,3 +14,4 @@ class PatchedLifespan(Lifespan):
     def start(self, state: State) -> None:
         apply_patches(Stage.SERVER)
         super().start(state)
+        state.quotas = open_quotas(state.engine_client) if state.engine_client else None
