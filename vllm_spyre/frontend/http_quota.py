@@ -1,6 +1,7 @@
 """ASGI middleware that gives each request its ticket, and sends and counts the refusals."""
 
 import asyncio
+import logging
 from collections import deque
 from contextvars import ContextVar
 from http import HTTPStatus
@@ -23,10 +24,14 @@ from vllm_spyre.metrics.tenants import Reason, TenantMetrics
 _REASON = "spyre.refusal"  # in the scope of a request that its ticket refused
 _REASONS = {401: Reason.UNAUTHORIZED, 403: Reason.FORBIDDEN}
 _REASONS |= dict.fromkeys((400, 413, 422), Reason.INVALID)
+# These log a traceback for any error, so a flood of refusals would fill the log.
+_NOISY_ROUTES = ("anthropic.api_router", "anthropic.serving", "cohere.api_router", "cohere.serving")
 
 
 def open_quotas(client: Any) -> Quotas:
     """`client` is vLLM's AsyncLLM."""
+    for name in _NOISY_ROUTES:
+        logging.getLogger(f"vllm.entrypoints.{name}").addFilter(_is_not_of_a_refusal)
     queue, core = client.scheduler_config, client.engine_core
     return Quotas(
         _shared_ledger(core.client_index, core.client_count) if core.client_count > 1 else Ledger(),
@@ -34,6 +39,11 @@ def open_quotas(client: Any) -> Quotas:
         TenantMetrics(host.server_folder(), client.model_config.served_model_name),
         client._record_admission_rejection,
     )
+
+
+def _is_not_of_a_refusal(record: logging.LogRecord) -> bool:
+    exchange = current_exchange.get()
+    return not (exchange and exchange.ticket.refusal)
 
 
 def _shared_ledger(process: int, processes: int) -> Ledger:
