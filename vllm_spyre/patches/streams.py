@@ -169,8 +169,10 @@ class Meter:
 
 
 def _count_prompt(ticket: Ticket, state: Any) -> None:
+    if (stats := state.stats) and not stats.scheduled_ts:  # the engine ended it while it waited
+        return
     ticket.prompt_done(state.prompt_len, state.num_cached_tokens)
-    if (stats := state.stats) and stats.scheduled_ts:
+    if stats:
         ticket.series.queue_time.observe(stats.scheduled_ts - stats.queued_ts)
         ticket.series.time_to_first_token.observe(stats.first_token_latency)
 
