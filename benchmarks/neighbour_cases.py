@@ -327,6 +327,7 @@ DEPLOYMENTS = [
             *("--max-model-len", str(CONTEXT), "--max-num-seqs", "8", "--enable-scale-out"),
             *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
             *("--max-num-batched-tokens", "128"),  # each scored block takes a whole chunk
+            *("--max-num-queued-reqs", "1000000"),  # for the mass hang-ups
         ],
         DECODER_CASES,
     ),

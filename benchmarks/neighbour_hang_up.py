@@ -67,8 +67,6 @@ def main() -> int:
     args = parser.parse_args()
     decoder, costs = DEPLOYMENTS[0], []
     flags = [*decoder.flags, "--scheduling-policy", args.policy]
-    flags += ["--max-num-queued-reqs", max(args.requests) * SEQUENCES]
-    flags += ["--max-num-queued-tokens", 2**40]
     env = {"VLLM_SERVER_DEV_MODE": "1"}  # for /pause
     print("| Sequences | API server, CPU s | Engine, CPU s | Each sequence, µs |")
     print("|--:|--:|--:|--:|")
