@@ -50,7 +50,7 @@ def server(tiny_llama, tmp_path_factory):
     flags = (*SMALL_FLAGS, "--max-num-queued-reqs", 8)
     with serve(tiny_llama, *flags, backend="eager", env=env) as server:
         yield server
-        assert "Traceback" not in server.log
+        assert "Traceback" not in server.log, server.log
 
 
 def post(server, tenant, route=COMPLETIONS, **body):
@@ -117,13 +117,15 @@ def test_each_route_gives_the_429_as_its_status(server):
             for is_stream in (False, True):
                 body = long.get(route, long[COMPLETIONS])
                 assert_refused(post(server, "metered", route, stream=is_stream, **body), 429)
-        assert_refused(post(server, "metered", RESPONSES, background=True, **long[RESPONSES]), 429)
+        for is_stream in (False, True):
+            body = {"background": True, "stream": is_stream, **long[RESPONSES]}
+            assert_refused(post(server, "metered", RESPONSES, **body), 429)
         assert_refused(post(server, "metered", prompt=[[5] * 50] * 4, stream=True), 429)
     wait_for(lambda: series(server, "metered")["requests_total"] == 1)
     assert post(server, "metered", prompt=[5] * 250).ok  # what was set aside has come back
     assert post(server, "metered", prompt=[[5] * 200] * 2).status_code == 400
     counts = series(server, "metered")
-    assert (counts["tokens"], counts["invalid"]) == (10, 1)
+    assert (counts["tokens"], counts["invalid"]) == (11, 1)
 
 
 def test_an_open_answer_ends_once_its_tenant_is_deep_in_debt(server):

@@ -66,16 +66,17 @@ class RefusalCounter:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        quotas = scope["app"].state.quotas if scope["type"] == "http" else None
+
         async def count_and_send(message: Message) -> None:
             status = message.get("status")
-            if status and (reason := scope.get(_REASON) or _REASONS.get(status)):
+            if quotas and status and (reason := scope.get(_REASON) or _REASONS.get(status)):
                 caller = current_caller.get()
                 quotas.metrics.of(caller and caller.client.tenant).refusals[reason].add(1)
             await send(message)
 
         current_caller.set(None)  # a request may inherit the context of its connection's last one
-        quotas = scope["app"].state.quotas if scope["type"] == "http" else None
-        await self.app(scope, receive, count_and_send if quotas else send)
+        await self.app(scope, receive, count_and_send)
 
 
 class QuotaScreen:
@@ -110,16 +111,19 @@ class Exchange:
         self._unsent: deque[Message] = deque()
         self._sending = asyncio.Lock()
         self._has_begun = False
+        self._route: asyncio.Timeout | None = None  # to end it by
 
     async def run(self, app: ASGIApp) -> None:
         try:
             self.ticket.enter()
             if not self.ticket.refusal:
-                await app(self._scope, self._receive, self.send)
+                async with asyncio.timeout(None) as self._route:
+                    await app(self._scope, self._receive, self.send)
         except Exception:
             if not self._refusal:
                 raise
         finally:
+            self._route = None
             self.ticket.reply_ended()
         if refusal := self._refusal:
             await self._refuse(refusal)
@@ -133,11 +137,14 @@ class Exchange:
         if message["type"] == "http.response.body" and not message.get("more_body"):
             await self.ticket.wait_for_verdict()
             self.ticket.reply_ended()  # first, since its client may send the next one at once
-        elif not (self._has_begun or self.ticket.is_admitted):
+        elif not (self._has_begun or self.ticket.is_admitted or self._refusal):
             return
         await self.flush()
 
     async def flush(self) -> None:
+        if self._refusal and self._unsent and self._route:
+            self._route.reschedule(0)  # a background stream would wait for its events for ever
+            self._route = None
         async with self._sending:
             while self._unsent and not self._refusal:
                 self._has_begun = True

@@ -113,14 +113,16 @@ async def add_with_ticket(
     length = len(prompt.get("prompt_token_ids") or ()) if isinstance(prompt, dict) else 0
     n, max_tokens = getattr(params, "n", 1), getattr(params, "max_tokens", 0)  # pooling lacks both
     async with exchange.ticket.adding(length, n, max_tokens):
-        _heed(exchange.ticket)
         await exchange.flush()
+        _heed(exchange.ticket)
         return await add(client, request_id, prompt, params, *args, **kwargs)
 
 
 def _heed(ticket: Ticket) -> None:
     """Routes pass this kind of error on without a traceback. The screen then words the reply."""
     if ticket.refusal:
+        if task := asyncio.current_task():  # nobody awaits that of a background response
+            task.add_done_callback(lambda task: task.cancelled() or task.exception())
         raise RetryableRequestError(ticket.refusal.message)
 
 
