@@ -26,6 +26,7 @@ from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.entrypoints.pooling.embed.io_processor import EmbedIOProcessor
 from vllm.entrypoints.pooling.scoring.serving import ServingScores
 from vllm.entrypoints.serve.exception_handling.utils import sanitize_message
+from vllm.exceptions import QueueOverflowError
 from vllm.lora.request import LoRARequest
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.parser import response_template_grammar
@@ -169,6 +170,15 @@ def test_turns():
 
     asyncio.run(batch())
     assert events[:2] == ["prompt", "prompt"]
+
+
+def test_quotas():
+    """vLLM is not told who asks, and refuses a single prompt beside any full queue."""
+    client = Mock(admission_stats=None, get_num_unfinished_requests=lambda: 8)
+    client.vllm_config.parallel_config.enable_fault_tolerance = False
+    client.scheduler_config.max_num_queued_reqs = 8
+    with pytest.raises(QueueOverflowError):
+        unwrap(AsyncLLM.check_admission)(client)
 
 
 def test_stream_backlog():

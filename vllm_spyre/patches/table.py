@@ -29,6 +29,7 @@ _VLLM = "https://github.com/vllm-project/vllm"
 _ENGINE = "vllm.v1.engine"
 _ROUTES = "vllm.entrypoints"
 _ASYNC_LLM = f"{_ENGINE}.async_llm:AsyncLLM"
+_OUTPUTS = f"{_ENGINE}.output_processor:OutputProcessor"
 _COMPLETIONS = f"{_ROUTES}.openai.completion.serving:OpenAIServingCompletion"
 _TEMPLATES = "vllm.parser.response_template_grammar"
 
@@ -119,6 +120,18 @@ PATCHES = (
             f"{_ASYNC_LLM}.add_request": "event_loop:add_in_turn",
             f"{_ASYNC_LLM}.abort": "streams:abort_in_turn",
             f"{_ENGINE}.core_client:AsyncMPClient.get_output_async": "streams:get_output_in_turn",
+        },
+    ),
+    Patch(
+        "quotas",  # after "turns", so that it sees all of a batch's prompts before they take turns
+        Stage.SERVER,
+        "The queue's caps refuse whoever comes next, and no hook tells whose tokens were computed.",
+        {
+            f"{_ASYNC_LLM}.check_admission": "streams:look_ahead",
+            f"{_ASYNC_LLM}.add_request": "streams:add_with_ticket",
+            f"{_OUTPUTS}.add_request": "streams:meter.begin",
+            f"{_OUTPUTS}.process_outputs": "streams:meter.count",
+            f"{_OUTPUTS}.abort_requests": "streams:meter.abort",
         },
     ),
     Patch(
