@@ -29,6 +29,9 @@ nav:
       - Batching and padding: batching.md
       - Several cards: parallel.md
       - Deployment: deployment.md
+  - For several teams:
+      - Fair shares and priorities: fairness.md
+      - Tenants: tenants.md
   - Reference:
       - Settings: settings.md
       - The command line: cli.md

@@ -17,6 +17,7 @@ FAIRNESS_HEADERS = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairne
 class Caller:
     client: Client
     tenant: Tenant | None = None
+    has_fairness_id: bool = False
 
     @classmethod
     def of(cls, tenant: Tenant | None, headers: Headers) -> "Caller":
@@ -24,7 +25,8 @@ class Caller:
             return cls(Client.for_tenant(tenant.name, tenant.weight), tenant)
         if fairness_id := next(filter(None, map(headers.get, FAIRNESS_HEADERS)), None):
             # A digest, since the name goes with every token and a header may be long.
-            return cls(Client(f"id {blake2b(fairness_id.encode(), digest_size=8).hexdigest()}"))
+            digest = blake2b(fairness_id.encode(), digest_size=8).hexdigest()
+            return cls(Client(f"id {digest}"), has_fairness_id=True)
         return cls(Client(f"request {secrets.token_hex(8)}"))
 
 

@@ -29,6 +29,7 @@ _VLLM = "https://github.com/vllm-project/vllm"
 _ENGINE = "vllm.v1.engine"
 _ROUTES = "vllm.entrypoints"
 _ASYNC_LLM = f"{_ENGINE}.async_llm:AsyncLLM"
+_OUTPUTS = f"{_ENGINE}.output_processor:OutputProcessor"
 _COMPLETIONS = f"{_ROUTES}.openai.completion.serving:OpenAIServingCompletion"
 _TEMPLATES = "vllm.parser.response_template_grammar"
 
@@ -51,7 +52,7 @@ PATCHES = (
             f"{_ROUTES}.openai.models.serving:OpenAIServingModels.resolve_lora": (
                 "inputs:resolve_lora"
             ),
-            f"{_ENGINE}.output_processor:OutputProcessor.do_tracing": "spans:note_tenant",
+            f"{_OUTPUTS}.do_tracing": "spans:note_tenant",
             f"{_ENGINE}.output_processor:instrument_manual": "spans:add_tenant",
         },
     ),
@@ -129,6 +130,18 @@ PATCHES = (
             f"{_ENGINE}.core_client:DPLBAsyncMPClient.get_core_engine_for_request": (
                 "balancer:route_by_prefix"
             )
+        },
+    ),
+    Patch(
+        "quotas",  # after "turns", so that it sees all of a batch's prompts before they take turns
+        Stage.SERVER,
+        "The queue's caps refuse whoever comes next, and no hook tells whose tokens were computed.",
+        {
+            f"{_ASYNC_LLM}.check_admission": "quotas:look_ahead",
+            f"{_ASYNC_LLM}.add_request": "quotas:add_with_ticket",
+            f"{_OUTPUTS}.add_request": "quotas:meter.begin",
+            f"{_OUTPUTS}.process_outputs": "quotas:meter.count",
+            f"{_OUTPUTS}.abort_requests": "quotas:meter.abort",
         },
     ),
     Patch(
