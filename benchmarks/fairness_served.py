@@ -63,7 +63,7 @@ def light_client(server: Server, pool: ThreadPoolExecutor) -> bool:
     assert not batch.done(), "the batch ended before the chats did"
     print(
         f"p99 to the first token: {beside:.3f} s beside a batch of {batch.result():.0f} s, "
-        f"{idle:.3f} s idle. A chunk takes {chunk:.3f} s, so the target is {2 * idle + chunk:.3f} s."
+        f"{idle:.3f} s idle. A chunk takes {chunk:.3f} s. The target is {2 * idle + chunk:.3f} s."
     )
     return beside <= 2 * idle + chunk
 
