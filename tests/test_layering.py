@@ -32,6 +32,7 @@ LAYERS = [
     {"frontend", "worker"},
     {"metrics"},
     {"runner"},
+    {"speculation"},
     {"scheduler", "sampling", "execute", "config"},
     {"backend", "grammars"},
     {"models"},

@@ -228,6 +228,8 @@ class Deployment(Placement, Generic[L]):
     limits: L
     costs: Costs | None = None  # those that the operator gave the scheduler
     share_costs: Costs = Costs(1, 1, 0)  # at which clients are charged for their work
+    drafter: "Deployment[PagedLimits] | None" = None  # a second model, on the host
+    threads: int = 0  # of a draft model's own. Otherwise they are the worker's.
     merged_adapter: str | None = None  # its digest
     card_variables: dict[str, str] = field(default_factory=dict)  # the profile's, for the runtime
     sources: dict[str, str] = field(default_factory=dict)  # where each limit came from

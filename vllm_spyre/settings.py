@@ -55,6 +55,12 @@ def _int8(text: str) -> str:
     return "int8"
 
 
+def _draft_weights(text: str) -> str:
+    if text.lower() not in ("int8", "checkpoint"):
+        raise ValueError("use int8 or checkpoint")
+    return text.lower()
+
+
 def _setting(default: Any, parse: Callable[[str], Any], doc: str) -> Any:
     return field(default=default, metadata={"parse": parse, "doc": doc})
 
@@ -123,6 +129,15 @@ class Settings:
         _int8,
         "`int8` has the `cpu` back end round weights to 8 bits at load, the output head's too. "
         "Those that a checkpoint has quantised stay as they are.",
+    )
+    draft_weights: str = _setting(
+        "int8",
+        _draft_weights,
+        "`int8` rounds the weights of a [draft model](speculation.md) at load. `checkpoint` keeps "
+        "them as they are stored.",
+    )
+    draft_threads: int = _setting(
+        0, _count, "The threads of a draft model. 0 means its engine's cores, up to 16."
     )
     lora_adapter: str | None = _setting(
         None, str, "A PEFT LoRA adapter (folder or hub name) to merge into the weights at load."

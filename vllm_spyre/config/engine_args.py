@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_spyre.config.checkpoint.repository import screen_checkpoint
+from vllm_spyre.config.checkpoint.repository import screen_checkpoint, screen_draft_model
 from vllm_spyre.config.flags.engine_flags import REFUSED, SERVED, WITHOUT_EFFECT
 from vllm_spyre.config.flags.given import GIVEN_KEY, OFFLINE_KEY
 from vllm_spyre.errors import ConfigError
@@ -54,6 +54,7 @@ def screen_engine_args(args: EngineArgs, is_offline: bool) -> None:
             reason = WITHOUT_EFFECT.get(name, "it came to vLLM after this plugin's release")
             logger.warning("%s has no effect: %s.", flag, reason)
     screen_checkpoint(args)
+    screen_draft_model(args)
     names = sorted({*given, *args.additional_config.get(NAMED_KEY, ())})
     args.additional_config = args.additional_config | {GIVEN_KEY: names, OFFLINE_KEY: is_offline}
 

@@ -17,6 +17,12 @@ def summarise(deployment: Deployment) -> str:
             f"adapters: {', '.join(adapters.named) or 'none yet'} ({adapters.slots} slots of rank "
             f"{adapters.rank}, {adapters.per_batch} in a batch, {gib(adapter_bytes(deployment))})"
         )
+    if drafter := deployment.drafter:
+        lines.append(
+            f"draft model: {_weights(drafter)}, on {drafter.threads} thread(s) of "
+            f"{drafter.backend.name}, for contexts up to {drafter.limits.max_model_len}, in "
+            f"{memory_budget(drafter, drafter.limits)} of the host's memory"
+        )
     budget = memory_budget(deployment, deployment.limits)
     lines.append(f"memory for each rank: {budget} of {gib(deployment.memory)}")
     return "\n  ".join([f"Spyre limits for {deployment.mode} batching:", *lines])

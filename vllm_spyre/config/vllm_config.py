@@ -13,6 +13,7 @@ from vllm_spyre.config.checkpoint.adapters import merged_digest, read_lora_flags
 from vllm_spyre.config.checkpoint.checks import read_checkpoint
 from vllm_spyre.config.checkpoint.embedder import embeds
 from vllm_spyre.config.checkpoint.vision import configure_images
+from vllm_spyre.config.drafter import draft_checkpoint, leave_room_for, resolve_drafter
 from vllm_spyre.config.flags.api_servers import resolve_once
 from vllm_spyre.config.flags.given import ABSENT_CARDS_KEY, GIVEN_KEY, Flags
 from vllm_spyre.config.limits.machine import Machine
@@ -31,6 +32,7 @@ from vllm_spyre.settings import read_settings
 logger = get_logger(__name__)
 
 LOAD_FORMATS = ("auto", "hf", "safetensors", "dummy")
+METHODS = ("draft_model", "ngram")  # of speculation
 SCHEDULERS = {
     Mode.CONTINUOUS: "vllm_spyre.scheduler.continuous.ContinuousScheduler",
     Mode.STATIC: "vllm_spyre.scheduler.static.StaticScheduler",
@@ -65,7 +67,9 @@ def configure(config: VllmConfig) -> Deployment:
 def _resolve(config: VllmConfig, model: ModelSpec) -> Deployment:
     is_here = ABSENT_CARDS_KEY not in config.additional_config
     machine = Machine.here(os.environ) if is_here else Machine.with_cards(os.environ)
-    deployment = resolve(model, _read_flags(config, model), machine)
+    flags = _read_flags(config, model)
+    drafter = resolve_drafter(config, flags, machine)
+    deployment = replace(resolve(model, flags, leave_room_for(drafter, machine)), drafter=drafter)
     if merged := deployment.settings.lora_adapter:
         deployment = replace(deployment, merged_adapter=merged_digest(config, merged))
     _check_card_fp8(deployment, is_here)
@@ -113,24 +117,24 @@ def _read_flags(config: VllmConfig, spec: ModelSpec) -> Flags:
 
 def _refuse_unserved(config: VllmConfig) -> None:
     """Refuse the values that we cannot serve, of flags that we otherwise do."""
-    if config.load_config.load_format not in LOAD_FORMATS:
-        raise ConfigError(
-            f"--load-format {config.load_config.load_format} is not supported. "
-            f"Use one of {', '.join(LOAD_FORMATS)}."
-        )
+    for checkpoint in filter(None, (config, draft_checkpoint(config))):
+        if (name := checkpoint.load_config.load_format) not in LOAD_FORMATS:
+            raise ConfigError(
+                f"--load-format {name} is not supported. Use one of {', '.join(LOAD_FORMATS)}."
+            )
     if (executor := config.parallel_config.distributed_executor_backend) not in ("uni", "mp"):
         raise ConfigError(f"--distributed-executor-backend {executor} is not supported. Use mp.")
     if speculation := config.speculative_config:
-        if speculation.method != "ngram" or speculation.rejection_sample_method != "standard":
+        if speculation.method not in METHODS or speculation.rejection_sample_method != "standard":
             raise ConfigError(
                 f"Speculative decoding by {speculation.method} with "
-                f"{speculation.rejection_sample_method} rejection is not supported: the card runs "
-                'one model. Use {"method": "ngram"} with the standard rejection.'
+                f"{speculation.rejection_sample_method} rejection is not supported. Use the "
+                f"method {' or '.join(METHODS)}, with the standard rejection."
             )
         if speculation.num_speculative_tokens_per_batch_size:
             raise ConfigError(
                 "num_speculative_tokens_per_batch_size is not supported. Remove it from "
-                "--speculative-config: requests whose drafts miss already stop drafting."
+                "--speculative-config: drafts already stop where they do not pay."
             )
 
 
@@ -180,6 +184,8 @@ def _write(config: VllmConfig, deployment: Deployment) -> None:
             config.cache_config.num_gpu_blocks_override = limits.num_blocks
         # vLLM's own budget only has to stay out of the plan's way.
         scheduler.max_num_batched_tokens = max(limits.chunk_size, limits.max_sampled_rows)
+        if deployment.drafter:  # it counts one more token for each request
+            scheduler.max_num_batched_tokens += limits.max_num_seqs + 1
     else:
         # For generation, max_model_len stays the model's, so that a request that fits no shape
         # reaches our check, which lists the shapes. For pooling, it is what truncation cuts to.

@@ -23,6 +23,7 @@ class PagedDecoder:
     """Logits are fp32, and hold only until the next call. An adapter is a slot, or 0 for none."""
 
     def __init__(self, model: torch.nn.Module, backend: Backend) -> None:
+        self.backend = backend
         self._limits: shapes.PagedLimits = backend.deployment.limits
         self._vocab_size = backend.deployment.model.vocab_size
         self._has_adapters = backend.deployment.adapters is not None

@@ -2,8 +2,9 @@
 
 from vllm_spyre.backend.meter import DeviceCall
 from vllm_spyre.deployment import Deployment
-from vllm_spyre.metrics.files import SeriesFiles
+from vllm_spyre.metrics.files import SeriesFiles, Total
 from vllm_spyre.runner.step import Step
+from vllm_spyre.speculation.proposer import Usage
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10, 60)
 SHARES = tuple(eighths / 8 for eighths in range(1, 9))
@@ -31,6 +32,17 @@ def publish_start_up(files: SeriesFiles, deployment: Deployment, warm_up_seconds
         adapters.append((merged, "merged"))
     for name, kind in adapters:
         files.constant("adapter_info", "A LoRA adapter of start-up.", 1, adapter=name, kind=kind)
+
+
+def _drafter_series(files: SeriesFiles) -> tuple[Total, ...]:
+    """In the order of the fields of `Usage`."""
+    work = "The draft model's time at work, beside the target's calls or between them."
+    return (
+        files.counter("drafter_seconds", work, phase="prefill"),
+        files.counter("drafter_seconds", work, phase="decode"),
+        files.counter("drafter_wait_seconds", "The time for which steps waited for their drafts."),
+        files.counter("drafter_failures", "1 once the draft model has failed, and is left out."),
+    )
 
 
 class _Phase:
@@ -67,6 +79,13 @@ class StepMetrics:
             "rows_sat_out", "Requests that were decoding, and were not part of a decode step."
         )
         self._decoding: set[str] = set()
+        self._drafting = _drafter_series(files) if deployment.drafter else ()
+        self._drafted = Usage()
+
+    def record_drafting(self, usage: Usage) -> None:
+        for series, now, before in zip(self._drafting, usage, self._drafted, strict=False):
+            series.add(now - before)
+        self._drafted = usage
 
     def note_sampled(self, request_ids: list[str]) -> None:
         self._decoding.update(request_ids)

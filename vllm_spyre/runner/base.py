@@ -7,11 +7,13 @@ import numpy as np
 from vllm_spyre.runner.adapters import AdapterTable
 from vllm_spyre.runner.step import Step, StepResult
 from vllm_spyre.shapes import ShapeLimits, StaticShape, pick_shape
+from vllm_spyre.speculation.proposer import NoDrafts, Proposer
 
 
 class ModelRunner(ABC):
     tasks: tuple[str, ...]
     adapters: AdapterTable | None = None
+    proposer: Proposer = NoDrafts()
 
     @abstractmethod
     def warm_up(self) -> None:

@@ -31,6 +31,7 @@ class ContinuousRunner(GenerationRunner):
         warm_up_paged(self._decoder, self._backend)
         if self.limits.max_drafts:
             check_drafts_are_exact(self._decoder, self._backend)
+        self.proposer.warm_up(self._decoder)
 
     def probe(self) -> None:
         self._decoder.probe()
@@ -39,9 +40,10 @@ class ContinuousRunner(GenerationRunner):
         if not rows[0].is_prefill:
             return self._decode(rows)
         ((request, start, end, _),) = rows
-        if request.scorer:
-            return self._prefill_and_score(rows[0], request.scorer)
-        return self._prefill(request, start, end)
+        with self.proposer.beside_step([]):
+            if request.scorer:
+                return self._prefill_and_score(rows[0], request.scorer)
+            return self._prefill(request, start, end)
 
     def _prefill(
         self, request: RequestState, start: int, end: int, wanted: int = 1
@@ -65,7 +67,8 @@ class ContinuousRunner(GenerationRunner):
             positions += range(start, end + len(drafts))
             blocks += [request.blocks] * (1 + len(drafts))
             adapters += [request.adapter] * (1 + len(drafts))
-        return self._decoder.decode(tokens, positions, blocks, adapters)
+        with self.proposer.beside_step(positions):
+            return self._decoder.decode(tokens, positions, blocks, adapters)
 
     def _prefill_and_score(self, row: Row, scorer: PromptScorer) -> torch.Tensor:
         """The scheduler ends such a chunk with the first block that has positions to score."""

@@ -1,7 +1,6 @@
 """The half of a generating step that both batching modes share: from logits to output."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +10,11 @@ import torch.distributed as dist
 from vllm_spyre.backend.base import Backend
 from vllm_spyre.log import get_logger
 from vllm_spyre.runner.base import ModelRunner
-from vllm_spyre.runner.ngram import NgramDrafter
 from vllm_spyre.runner.step import RequestState, Row, Step, StepResult
 from vllm_spyre.sampling.prompt_logprobs import PromptScorer, wants_prompt_scores
 from vllm_spyre.sampling.sampler import Sampler
 from vllm_spyre.scheduler.messages import Fault
+from vllm_spyre.speculation.proposer import Proposer, Text
 
 logger = get_logger(__name__)
 
@@ -25,7 +24,7 @@ class TokenChoice:
     """One rank samples and tells the others, so that their caches cannot drift apart."""
 
     sampler: Sampler | None
-    make_drafter: Callable[[int], NgramDrafter] | None  # given a request's greatest length
+    proposer: Proposer
     logprobs_mode: str
 
 
@@ -35,7 +34,7 @@ class GenerationRunner(ModelRunner):
 
     def __init__(self, choice: TokenChoice, backend: Backend) -> None:
         self._backend, self.limits = backend, backend.deployment.limits
-        self._sampler, self._make_drafter = choice.sampler, choice.make_drafter
+        self._sampler, self.proposer = choice.sampler, choice.proposer
         self._logprobs_mode = choice.logprobs_mode
         self._rows: list[Row] = []
         self._has_peers = backend.deployment.tensor_parallel > 1
@@ -48,8 +47,8 @@ class GenerationRunner(ModelRunner):
         for request_id in step.departed:
             self._forget(request_id)
         self._rows = step.rows
-        for request in step.started:
-            self._start(request)
+        for request, start, _, _ in step.rows[: len(step.started)]:
+            self._start(request, cached=start)
             if self.adapters and request.lora:  # only under continuous batching, so it starts alone
                 request.adapter = self.adapters.take_for(request.id, request.lora)
                 if not request.adapter:
@@ -89,25 +88,37 @@ class GenerationRunner(ModelRunner):
         return result
 
     def take_drafts(self) -> dict[str, list[int]]:
-        requests = (row.request for row in self._rows if row.samples)
-        return {r.id: r.drafter.propose(r.tokens) for r in requests if r.drafter}
+        ids = [row.request.id for row in self._rows if row.samples]
+        return self.proposer.propose(ids) if ids else {}
 
-    def _start(self, request: RequestState) -> None:
+    def _start(self, request: RequestState, cached: int) -> None:
         if self._sampler:
             self._sampler.add(request.id, request.params, request.tokens, request.prompt_len)
-        if self._make_drafter:
-            max_len = min(self.limits.max_model_len, request.prompt_len + request.params.max_tokens)
-            request.drafter = self._make_drafter(max_len)
+            self.proposer.add(self._text_of(request, self._sampler.seed_of(request.id), cached))
         # A request that resumes after its first token has already had its prompt's scores.
         if wants_prompt_scores(request.params) and request.prefill_len == request.prompt_len:
             prompt = request.tokens[: request.prompt_len]
             request.scorer = PromptScorer(request.params, prompt, self._logprobs_mode)
+
+    def _text_of(self, request: RequestState, seed: int | None, cached: int) -> Text:
+        return Text(
+            request.id,
+            request.tokens,
+            request.prompt_len,
+            max_len=min(self.limits.max_model_len, request.prompt_len + request.params.max_tokens),
+            seed=seed,
+            draw=request.params,
+            has_images=bool(request.images),
+            cached=cached,
+            first_block=request.blocks[0] if request.blocks else 0,
+        )
 
     def _forget(self, request_id: str) -> None:
         if self.adapters:
             self.adapters.release(request_id)
         if self._sampler:
             self._sampler.remove(request_id)
+            self.proposer.remove(request_id)
 
     def _without_token(self, fault: Fault | None = None) -> StepResult:
         """The result of a chunk that failed, or that is not its prompt's last."""

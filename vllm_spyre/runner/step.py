@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_spyre.runner.ngram import NgramDrafter
 from vllm_spyre.sampling.params import Params
 from vllm_spyre.sampling.prompt_logprobs import PromptScorer
 from vllm_spyre.sampling.scores import Logprobs
@@ -32,7 +31,6 @@ class RequestState:
     lora: Lora | None
     adapter: int = 0  # its slot, from its first chunk on
     scorer: PromptScorer | None = None  # until its first token, if it wants prompt logprobs
-    drafter: NgramDrafter | None = None
 
 
 class Row(NamedTuple):
@@ -55,7 +53,7 @@ class Row(NamedTuple):
 class Step(NamedTuple):
     rows: list[Row]
     num_tokens: int  # of all rows, with their drafts
-    started: list[RequestState]
+    started: list[RequestState]  # those of the first rows
     departed: set[str]  # finished or preempted. A preempted request later starts as a new one.
     tower_work: TowerWork | None
 

@@ -4,8 +4,10 @@ from typing import Protocol
 
 import numpy as np
 
+from vllm_spyre.sampling.draw import DrawSettings
 
-class Params(Protocol):
+
+class Params(DrawSettings, Protocol):
     max_tokens: int  # vLLM has filled it in before a worker sees the request
     min_tokens: int
     all_stop_token_ids: set[int]

@@ -94,6 +94,11 @@ class Sampler:
         self._requests.pop(request_id, None)
         self._custom.remove(request_id)
 
+    def seed_of(self, request_id: str) -> int | None:
+        """With a token's position, it fixes the noise of that token's draw. None if greedy."""
+        request = self._requests.get(request_id)
+        return request.seed if request else None
+
     def sample(
         self,
         request_ids: list[str],

@@ -77,6 +77,7 @@ class PlannedScheduler(Scheduler):
         self._trace = TraceWriter(trace_file) if trace_file else None
         self.max_rows: int = self.max_num_active_reqs
         self.max_num_active_reqs = self.max_num_running_reqs = RUNNING_PER_ROW * self.max_rows
+        self.num_lookahead_tokens = 0  # a draft model has a cache of its own
         self._share_fairly()
         self._plan, self._starting = StepPlan(), FCFSRequestQueue()
         self._freed: dict[str, set[int]] = {}  # the blocks of those that ended during this step

@@ -1,7 +1,6 @@
 """Loads the model, and gives it the runner that its mode calls for."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -9,8 +8,10 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_spyre.backend.base import Backend
+from vllm_spyre.backend.registry import create_backend
 from vllm_spyre.backend.stagger import in_turns
 from vllm_spyre.config.checkpoint import download
+from vllm_spyre.config.drafter import draft_checkpoint
 from vllm_spyre.deployment import Deployment, Mode
 from vllm_spyre.execute.encoder import BatchEncoder
 from vllm_spyre.execute.image_queue import ImageQueue
@@ -27,11 +28,13 @@ from vllm_spyre.runner.base import ModelRunner
 from vllm_spyre.runner.continuous import ContinuousRunner
 from vllm_spyre.runner.generation import TokenChoice
 from vllm_spyre.runner.multimodal import VisionRunner
-from vllm_spyre.runner.ngram import NgramDrafter
 from vllm_spyre.runner.poolers import create_pooler
 from vllm_spyre.runner.pooling import PoolingRunner
 from vllm_spyre.runner.static import StaticRunner
 from vllm_spyre.sampling.sampler import Sampler
+from vllm_spyre.speculation.ngram import NgramProposer
+from vllm_spyre.speculation.proposer import NoDrafts, Proposer
+from vllm_spyre.speculation.threaded import ModelProposer, OtherRank
 
 Loaded = tuple[ModelRunner, torch.nn.Module]
 
@@ -80,11 +83,25 @@ def _load_decoder(
 
 
 def token_choice(config: VllmConfig, is_first_rank: bool) -> TokenChoice:
-    sampler, make_drafter = Sampler(config) if is_first_rank else None, None
-    if is_first_rank and (asked := config.speculative_config):
+    sampler, proposer = Sampler(config) if is_first_rank else None, _proposer(config, is_first_rank)
+    return TokenChoice(sampler, proposer, config.model_config.logprobs_mode)
+
+
+def _proposer(config: VllmConfig, is_first_rank: bool) -> Proposer:
+    deployment = Deployment.stored_in(config.additional_config)
+    if not (config.speculative_config and deployment.backend.runs_programs):
+        return NoDrafts()
+    if not is_first_rank:
+        return OtherRank() if deployment.drafter else NoDrafts()
+    if not (deployment.drafter and (checkpoint := draft_checkpoint(config))):
+        asked = config.speculative_config
         sizes = asked.prompt_lookup_min, asked.prompt_lookup_max
-        make_drafter = partial(NgramDrafter, *sizes, asked.num_speculative_tokens)
-    return TokenChoice(sampler, make_drafter, config.model_config.logprobs_mode)
+        return NgramProposer(*sizes, asked.num_speculative_tokens)
+    decoder = decoder_of(checkpoint.model_config.hf_config)
+    weights = open_weights(decoder, download.weights_folder(checkpoint), None)
+    model = load_decoder(weights, deployment.drafter)
+    paged = PagedDecoder(model, create_backend(deployment.drafter))
+    return ModelProposer(paged, patience=deployment.settings.stall_seconds / 2)
 
 
 _LOADERS: dict[Mode, Callable[[VllmConfig, Backend], Loaded]] = {

@@ -143,6 +143,7 @@ class SpyreWorker(WorkerBase):
         self._served_calls += calls
         if self._metrics:
             self._metrics.record(step, calls)
+            self._metrics.record_drafting(self.runner.proposer.usage())
         return result and write_output(result)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
@@ -217,5 +218,6 @@ class SpyreWorker(WorkerBase):
     def shutdown(self) -> None:
         if hasattr(self, "runner"):  # or start-up failed
             self.runner.drop_images()
+            self.runner.proposer.close()
         if self._profiler:
             self._profiler.shutdown()

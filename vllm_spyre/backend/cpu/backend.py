@@ -87,6 +87,8 @@ class CpuBackend(EagerBackend):
         # A vision tower needs PyTorch's threads, so there the kernels borrow them.
         has_team = deployment.settings.update_thread_config and not deployment.model.takes_images
         team = Team(torch.get_num_threads()) if has_team else None
+        if deployment.threads:
+            team = Team(deployment.threads)
         program: Program
         if isinstance(plan, Fusion):
             pipeline = KernelPipeline(model, plan, deployment.limits, resources, team)
@@ -96,7 +98,7 @@ class CpuBackend(EagerBackend):
             longest = deployment.limits.max_model_len
             encoder = EncoderPipeline(model, plan, longest, resources.workspace, team)
             program = FusedEncoderProgram(encoder, resources)
-        if team:
+        if team and not deployment.threads:
             # PyTorch is left only sampling, after which its threads would spin on the team's cores.
             torch.set_num_threads(1)
         return program

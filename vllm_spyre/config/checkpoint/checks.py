@@ -12,8 +12,9 @@ from vllm_spyre.config.checkpoint.adapters import open_adapter, warn_of_another_
 from vllm_spyre.config.checkpoint.download import Repository
 from vllm_spyre.config.checkpoint.embedder import configure_embedder
 from vllm_spyre.config.checkpoint.generation_config import adopt_generation_config
-from vllm_spyre.config.checkpoint.text_files import check_text_files
+from vllm_spyre.config.checkpoint.text_files import check_draft_tokenizer, check_text_files
 from vllm_spyre.config.checkpoint.vision import check_processor, choose_processor
+from vllm_spyre.config.drafter import draft_checkpoint
 from vllm_spyre.config.flags.given import ABSENT_CARDS_KEY, GIVEN_KEY, OFFLINE_KEY
 from vllm_spyre.deployment import ModelSpec
 from vllm_spyre.errors import ConfigError
@@ -58,6 +59,8 @@ def _check_input_files(config: VllmConfig, spec: ModelSpec) -> None:
     uses_template = model.runner_type == "generate" and not may_replace
     load = partial(cached_tokenizer_from_config, model)
     check_text_files(Repository.of_tokenizer(model), load, model.get_vocab_size(), uses_template)
+    if draft := draft_checkpoint(config):
+        check_draft_tokenizer(Repository.of_model(draft.model_config), load())
     if spec.takes_images and model.supports_multimodal_inputs:
         check_processor(
             model, lambda: MULTIMODAL_REGISTRY.create_processor(model).info.get_hf_processor()

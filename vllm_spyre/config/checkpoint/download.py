@@ -13,7 +13,7 @@ from vllm.transformers_utils.repo_utils import (
     try_get_local_file,
 )
 
-from vllm_spyre.config.checkpoint.protocols import EngineSettings, ModelSettings
+from vllm_spyre.config.checkpoint.protocols import Checkpoint, EngineSettings, ModelSettings
 from vllm_spyre.errors import ConfigError
 
 
@@ -55,7 +55,7 @@ class Repository:
         return found if isinstance(found, Path) else None
 
 
-def weights_folder(config: EngineSettings) -> Path | None:
+def weights_folder(config: Checkpoint) -> Path | None:
     """None stands for --load-format dummy."""
     model, load = config.model_config, config.load_config
     if load.load_format == "dummy":
@@ -72,7 +72,7 @@ def weights_folder(config: EngineSettings) -> Path | None:
     )
 
 
-def weights_on_disk(config: EngineSettings) -> Path | None:
+def weights_on_disk(config: Checkpoint) -> Path | None:
     """As `weights_folder`, but None too if any of the weights are still to be downloaded."""
     model, load = config.model_config, config.load_config
     name = model.model_weights or model.model

@@ -46,9 +46,14 @@ class SchedulerSettings(Protocol):
     encoder_cache_size: int
 
 
-class EngineSettings(Protocol):
-    model_config: ModelSettings
-    load_config: LoadSettings
+class Checkpoint(Protocol):
+    @property
+    def model_config(self) -> ModelSettings: ...
+    @property
+    def load_config(self) -> LoadSettings: ...
+
+
+class EngineSettings(Checkpoint, Protocol):
     lora_config: LoRASettings | None
     scheduler_config: SchedulerSettings
     additional_config: dict[str, Any]

@@ -30,6 +30,15 @@ MISTRAL_TOKENIZER = "tekken.json"
 # vLLM's name for Mistral 3 when Mistral's own tokenizer lays out its images.
 MISTRAL_VISION = "PixtralForConditionalGeneration"
 QUANTIZATION = "spyre"
+NGRAM = ("ngram", "[ngram]")  # which vLLM also takes as the name of a draft model
+DRAFT_FIELDS = (
+    "method",
+    "model",
+    "num_speculative_tokens",
+    "revision",
+    "max_model_len",
+    "draft_load_config",
+)
 
 
 @register_quantization_config(QUANTIZATION)
@@ -86,6 +95,37 @@ def screen_checkpoint(args: EngineArgs) -> None:
     tokenizer_files = files if args.tokenizer in (None, args.model) else _open(args, args.tokenizer)
     if tokenizer_files:
         _choose_tokenizer(args, config, files, tokenizer_files)
+
+
+def screen_draft_model(args: EngineArgs) -> None:
+    given = {
+        "method": args.spec_method,
+        "model": args.spec_model,
+        **(args.speculative_config or {}),
+    }
+    asked = {name.replace("-", "_"): value for name, value in given.items() if value is not None}
+    name = asked.get("model")
+    if not name or name in NGRAM or asked.get("method", "draft_model") != "draft_model":
+        return
+    if asked.get("draft_tensor_parallel_size") == 1:
+        del asked["draft_tensor_parallel_size"]
+    if unserved := sorted(asked.keys() - DRAFT_FIELDS):
+        raise ConfigError(
+            f"A draft model on the host does not take {', '.join(unserved)}. Remove that from "
+            f"--speculative-config, which takes {', '.join(DRAFT_FIELDS)}."
+        )
+    draft = copy.copy(args)
+    draft.model, draft.revision = name, asked.get("revision")
+    if folder := folder_in_an_outage(name, draft.revision, args.hf_token):
+        draft.model, args.spec_model = folder, None
+        args.speculative_config = {**(args.speculative_config or {}), "model": folder}
+    if files := _open(draft, draft.model):
+        try:
+            if not (file := files.find("config.json")):
+                raise ConfigError("it has no config.json. Give the folder of a whole model.")
+            check_architecture(read_json(file, JsonObject), False)
+        except ConfigError as error:
+            raise ConfigError(f"The draft model {name}: {error}") from None
 
 
 @cache

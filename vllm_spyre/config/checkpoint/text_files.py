@@ -1,10 +1,11 @@
 """Checks the files around a model's weights: its tokenizer and its chat template."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jinja2
-from transformers import PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from vllm_spyre.config.checkpoint.download import Repository
@@ -29,6 +30,29 @@ def check_text_files(
     _check_vocabulary(tokenizer, files, vocab_size)
     if uses_template:
         check_chat_template(tokenizer, files)
+
+
+def check_draft_tokenizer(files: Repository, targets: Any) -> None:
+    """Only ids pass between the two models, so each id must be the same token in both."""
+    if not files.has(*JSON_VOCABULARIES, *OTHER_VOCABULARIES):
+        logger.warning("The draft model %s has no tokenizer to compare with the target's.", files)
+        return
+    load = partial(
+        AutoTokenizer.from_pretrained, files.name, revision=files.revision, token=files.token
+    )
+    own, other = (
+        {number: token for token, number in tokenizer.get_vocab().items()}
+        for tokenizer in (_load_tokenizer(files, load), targets)
+    )
+    if different := sorted(n for n in own.keys() | other.keys() if own.get(n) != other.get(n)):
+        examples = "; ".join(
+            f"{number} is {own.get(number)!a} in it, and {other.get(number)!a} in the target's"
+            for number in different[:3]
+        )
+        raise ConfigError(
+            f"The tokenizer of the draft model {files} differs from the target's in "
+            f"{len(different)} id(s): {examples}. Choose a draft model of the target's own family."
+        )
 
 
 def _load_tokenizer(files: Repository, load: Callable[[], Any]) -> Any:

@@ -123,6 +123,18 @@ def _findings(deployment: Deployment) -> dict[str, Any]:
         "unlisted": list(deployment.unlisted),
         "compiler_variables": for_compiler if deployment.backend.compiles else {},
         "memory": {**asdict(budget), "total": budget.total, "available": deployment.memory},
+        "draft_model": deployment.drafter and _drafter_findings(deployment.drafter),
+    }
+
+
+def _drafter_findings(drafter: Deployment) -> dict[str, Any]:
+    budget = memory_budget(drafter, drafter.limits)
+    return {
+        "architecture": drafter.model.architecture,
+        "weights": drafter.settings.cpu_weights or drafter.dtype,
+        "threads": drafter.threads,
+        "max_model_len": drafter.limits.max_model_len,
+        "memory": {**asdict(budget), "total": budget.total},
     }
 
 

@@ -17,6 +17,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from vllm_spyre.backend.meter import DeviceCall
 from vllm_spyre.backend.registry import create_backend
 from vllm_spyre.config.checkpoint.download import weights_on_disk
+from vllm_spyre.config.drafter import draft_checkpoint
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
@@ -43,6 +44,8 @@ def rehearse_start(config: VllmConfig, deployment: Deployment) -> None:
         _check_weights(folder, config.model_config, deployment)
     elif config.load_config.load_format != "dummy":
         logger.warning("The weights are not downloaded yet, so they were not checked.")
+    if (draft := draft_checkpoint(config)) and (folder := weights_on_disk(draft)):
+        StoredWeights(decoder_of(draft.model_config.hf_config), folder)
 
 
 def _check_shared_memory() -> None:

@@ -1,10 +1,28 @@
 """Drafts a request's next tokens from what followed the same words earlier in its text."""
 
+from vllm_spyre.speculation.proposer import Proposer, Text
+
 # A draft takes a decode row, so it is sent only when it is at least this likely to be accepted.
 MIN_ACCEPTANCE = 0.4
 INITIAL_HIT_RATE = 0.8
 # The weight of the newest guess in the running hit rate.
 HIT_RATE_STEP = 0.25
+
+
+class NgramProposer(Proposer):
+    def __init__(self, min_ngram: int, max_ngram: int, max_drafts: int) -> None:
+        self._sizes = min_ngram, max_ngram, max_drafts
+        self._texts: dict[str, tuple[Text, NgramDrafter]] = {}
+
+    def add(self, text: Text) -> None:
+        self._texts[text.id] = text, NgramDrafter(*self._sizes, text.max_len)
+
+    def remove(self, text_id: str) -> None:
+        self._texts.pop(text_id, None)
+
+    def propose(self, ids: list[str]) -> dict[str, list[int]]:
+        texts = map(self._texts.__getitem__, ids)
+        return {text.id: drafter.propose(text.tokens) for text, drafter in texts}
 
 
 class NgramDrafter:
@@ -18,7 +36,7 @@ class NgramDrafter:
         self._text = ""
         # Where the text is being copied from: the position of the guess for the next token.
         self._source: int | None = None
-        self._hit_rate = INITIAL_HIT_RATE
+        self.hit_rate = INITIAL_HIT_RATE
 
     def propose(self, tokens: list[int]) -> list[int]:
         """`tokens` is the whole text so far. Between calls, it only grows."""
@@ -34,7 +52,7 @@ class NgramDrafter:
         return [
             tokens[self._source + ahead % period]
             for ahead in range(limit)
-            if self._hit_rate ** (ahead + 1) >= MIN_ACCEPTANCE
+            if self.hit_rate ** (ahead + 1) >= MIN_ACCEPTANCE
         ]
 
     def _check_guesses(self, tokens: list[int]) -> None:
@@ -42,7 +60,7 @@ class NgramDrafter:
             if self._source is None:
                 return
             hit = token == tokens[self._source]
-            self._hit_rate += HIT_RATE_STEP * (hit - self._hit_rate)
+            self.hit_rate += HIT_RATE_STEP * (hit - self.hit_rate)
             self._source = self._source + 1 if hit else None
 
     def _find_source(self) -> int | None:

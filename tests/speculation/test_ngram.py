@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from vllm_spyre.runner.ngram import NgramDrafter
+from vllm_spyre.speculation.ngram import NgramDrafter
 
 pytestmark = pytest.mark.quick
 
