@@ -110,6 +110,19 @@ def test_a_background_response_holds_its_place_until_it_is_cancelled(server):
     wait_for(lambda: post(server, "single").ok)
 
 
+def test_a_background_stream_that_fails_ends_and_gives_its_place_back(server):
+    body = {"background": True, "stream": True, "top_logprobs": 500, "request_id": "resp_bad"}
+    reply = post(server, "single", RESPONSES, include=["message.output_text.logprobs"], **body)
+    assert "event: response.incomplete" in reply.text
+    stored = requests.get(f"{server.url}{RESPONSES}/resp_bad", headers=auth("single"), timeout=60)
+    assert stored.json()["status"] == "failed"
+    assert post(server, "single").ok
+
+
+def test_priorities_are_neither_served_nor_refused_under_the_default_policy(server):
+    assert post(server, "light", priority=-5).ok
+
+
 def test_each_route_gives_the_429_as_its_status(server):
     long = {COMPLETIONS: {"max_tokens": 200}, RESPONSES: {"max_output_tokens": 200}}
     with paused(server), stream(server, "metered", prompt=[5] * 10, max_tokens=290):

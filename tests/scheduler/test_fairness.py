@@ -77,6 +77,16 @@ def test_a_chat_starts_at_once_beside_long_answers_of_separate_clients(tiny_llam
     assert longest_stalls(rig.steps)[0] == 1
 
 
+def test_a_chat_does_not_wait_behind_a_client_that_is_owed_work_and_has_its_rows(tiny_llama):
+    rig = continuous_rig(tiny_llama, max_model_len=1024)
+    add_batch(rig, "costly", 2, prompt=600, new_tokens=400)
+    run(rig, 15)
+    add_batch(rig, "cheap", 20, prompt=2, new_tokens=60)
+    run(rig, 350)
+    rig.add("chat", 10, 4, client="chat")
+    assert steps_until_heard(rig, "chat") <= 2
+
+
 def test_a_chat_does_not_wait_for_a_long_prompt(tiny_llama):
     rig = continuous_rig(tiny_llama)
     rig.add("long", 1000, 2, client="long")

@@ -42,7 +42,7 @@ def configure(config: VllmConfig) -> Deployment:
     """vLLM calls this again in each engine process, where the first answer still stands."""
     if not Deployment.is_stored_in(config.additional_config):
         if tenants_file := read_settings().tenants_file:
-            read_tenants(tenants_file)  # the API servers read it only once the weights have loaded
+            _check_tenants(tenants_file, config.scheduler_config.policy)
         pooling = config.model_config.runner_type == "pooling"
         model = describe_model(config.model_config.hf_config, pooling)
         _refuse_unserved(config)
@@ -60,6 +60,13 @@ def configure(config: VllmConfig) -> Deployment:
     deployment = Deployment.stored_in(config.additional_config)
     _write(config, deployment)
     return deployment
+
+
+def _check_tenants(file: str, policy: str) -> None:
+    """The API servers read the file only once the weights have loaded."""
+    tenants = read_tenants(file).by_digest.values()
+    if policy != "priority" and any(tenant.highest_priority for tenant in tenants):
+        logger.warning("highest_priority has no effect without --scheduling-policy priority.")
 
 
 def _resolve(config: VllmConfig, model: ModelSpec) -> Deployment:

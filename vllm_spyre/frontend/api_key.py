@@ -21,7 +21,6 @@ from vllm_spyre.config.tenants import Tenant
 from vllm_spyre.frontend.caller import Caller, current_caller
 from vllm_spyre.frontend.live_tenants import LiveTenants
 from vllm_spyre.frontend.permissions import why_forbidden
-from vllm_spyre.frontend.stored_responses import divide_stores
 from vllm_spyre.settings import read_settings
 
 # docs/security.md has the same list.
@@ -60,8 +59,6 @@ class KeyScreen:
             await self.app(scope, receive, send)
             return
         try:
-            if responses := getattr(scope["app"].state, "openai_serving_responses", None):
-                divide_stores(responses)
             self._tenants.load()
         except Exception as error:  # uvicorn would assume that we have no lifespan
             await send({"type": "lifespan.startup.failed", "message": str(error)})

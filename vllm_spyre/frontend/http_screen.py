@@ -146,7 +146,8 @@ class _Exchange:
 
 
 def _refuse_too_urgent(scope: Scope, body: dict[str, Any]) -> None:
-    if not (tenant := current_tenant()):
+    has_priorities = scope["app"].state.vllm_config.scheduler_config.policy == "priority"
+    if not (has_priorities and (tenant := current_tenant())):
         return
     asked = [priority_of(body)]
     with suppress(ValueError):  # vLLM ignores a header that is not a number

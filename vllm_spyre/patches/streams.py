@@ -5,6 +5,7 @@ from collections import deque
 from functools import partial
 from typing import Any
 
+from vllm.entrypoints.openai.responses.protocol import ResponseIncompleteEvent
 from vllm.outputs import RequestOutput
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import AsyncMPClient
@@ -91,3 +92,20 @@ class AbortsInTurn:
 
 
 abort_in_turn = AbortsInTurn().abort
+
+
+def end_background_response(serving: Any, response_id: str, task: asyncio.Task[None]) -> None:
+    """If its task raised or was cancelled, vLLM leaves it queued, and its streams open for ever."""
+    if not (task.cancelled() or task.exception()):
+        return
+    if not (response := serving.response_store.get(response_id)):
+        return
+    if not task.cancelled():
+        response.status = "failed"
+    if stream := serving.event_store.get(response_id):
+        events, has_news = stream
+        kind = "response.incomplete"  # the only unhappy event at which vLLM ends a stream
+        events.append(
+            ResponseIncompleteEvent(type=kind, sequence_number=len(events), response=response)
+        )
+        has_news.set()

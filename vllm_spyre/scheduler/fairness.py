@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vllm_spyre.scheduler.prices import Prices
 from vllm_spyre.scheduler.request import Request
-from vllm_spyre.scheduler.shares import CROWD, Account
+from vllm_spyre.scheduler.shares import CROWD, Account, Shares
 from vllm_spyre.scheduler.waiting import FairQueue
 from vllm_spyre.shapes import BLOCK_SIZE
 
@@ -88,7 +88,7 @@ class Fairness:
 
     def charge_prefill(self, request: Request, start: int, end: int) -> None:
         account, seconds = self._account_of(request), self._prices.prefill(start, end)
-        account.shares.charge(account, seconds)
+        account.shares.charge({account: seconds})
         if request in self._evicted:
             account.repeated += seconds
             if end == request.num_tokens:
@@ -96,12 +96,13 @@ class Fairness:
 
     def charge_decodes(self, rows: list[Request], positions: list[int], steps: int = 1) -> None:
         """A request is in `rows` once more for each of its drafts."""
-        bills: dict[Account, float] = defaultdict(float)
+        bills: dict[Shares, dict[Account, float]] = defaultdict(lambda: defaultdict(float))
         tickets = self._queue.tickets
         for request, seconds in zip(rows, self._prices.decode(positions, len(rows)), strict=True):
-            bills[tickets[request].account] += seconds
-        for account, seconds in bills.items():
-            account.shares.charge(account, steps * seconds)
+            account = tickets[request].account
+            bills[account.shares][account] += steps * seconds
+        for shares, own in bills.items():
+            shares.charge(own)
 
     def note_eviction(self, victim: Request) -> None:
         self._evicted.add(victim)

@@ -149,13 +149,17 @@ class Shares:
         elif not lane:
             del self._lanes[lane]
 
-    def charge(self, account: Account, seconds: float) -> None:
-        account.served += seconds
-        account.counter += seconds / account.weight
-        self._highest = max(self._highest, account.counter)
-        if not account.waiting:
-            # Or a stream of new clients would hold the clock back, and starve the older ones.
-            self._clock += seconds / self._active_weight
+    def charge(self, bills: dict[Account, float]) -> None:
+        """The seconds that each client had of a step."""
+        for account, seconds in bills.items():
+            account.served += seconds
+            account.counter += seconds / account.weight
+            self._highest = max(self._highest, account.counter)
+        # In VTC the clock is the lowest counter that waits. A stream of new clients would hold that
+        # back for ever, and starve older ones. So it moves on while such a client is first in line.
+        unopposed = sum(seconds for account, seconds in bills.items() if not account.waiting)
+        if unopposed and not self._is_led_by_a_running_client():
+            self._clock += unopposed / self._active_weight
 
     def first_lane(self) -> Lane:
         return min(self._fronts(), key=itemgetter(0))[1]
@@ -166,6 +170,10 @@ class Shares:
             return iter(lanes[0])
         turns = (zip(self._counters_along(lane), lane, strict=False) for lane in lanes)
         return map(itemgetter(1), heapq.merge(*turns, key=itemgetter(0)))
+
+    def _is_led_by_a_running_client(self) -> bool:
+        first = self._lanes.get(self.first_lane()) if self._lanes else None
+        return first is not None and first.requests > first.waiting
 
     def _fronts(self) -> list[tuple[float, Lane]]:
         own = [(account.counter, lane) for lane, account in self._lanes.items()]

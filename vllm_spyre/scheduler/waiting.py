@@ -1,14 +1,16 @@
 """The queue of waiting requests: the most urgent first, and fair shares within each priority."""
 
-from bisect import insort
+from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
 from vllm_spyre.scheduler.clients import Client
 from vllm_spyre.scheduler.request import Request
 from vllm_spyre.scheduler.shares import Account, Lane, Shares
+
+_PRIORITY = attrgetter("priority")
 
 
 class Ticket(NamedTuple):
@@ -67,7 +69,8 @@ class FairQueue:
         level.running.pop(request, None)
         level.close(account)
         if not level.active and self._has_priorities:  # a client may use any number of them
-            self._levels.remove(self._by_priority.pop(level.priority))
+            del self._by_priority[level.priority]
+            del self._levels[bisect_left(self._levels, level.priority, key=_PRIORITY)]
 
     def peek_request(self) -> Request:
         return next(iter(self._first_lane()))
@@ -82,7 +85,10 @@ class FairQueue:
         lane.order.arrange(lane)
 
     def __iter__(self) -> Iterator[Request]:
-        return chain.from_iterable(self._levels)
+        if self._length:
+            # Merging many lanes takes long, and the head is usually all that is wanted.
+            yield self.peek_request()
+            yield from islice(chain.from_iterable(self._levels), 1, None)
 
     def __len__(self) -> int:
         return self._length
@@ -93,5 +99,5 @@ class FairQueue:
     def _level_of(self, priority: int) -> Shares:
         if priority not in self._by_priority:
             self._by_priority[priority] = self._make_shares(priority)
-            insort(self._levels, self._by_priority[priority], key=attrgetter("priority"))
+            insort(self._levels, self._by_priority[priority], key=_PRIORITY)
         return self._by_priority[priority]
