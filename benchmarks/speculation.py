@@ -1,58 +1,137 @@
-"""Tokens per second for one client, with and without n-gram drafts.
+"""What a draft model gains, on real servers with and without it.
 
-python benchmarks/speculation.py [MODEL]
+    python -m benchmarks.speculation [CASE...] [--rounds N]
+
+The two servers take turns at the same requests, so that a slow moment of the machine falls on both.
+Times include the prefill. It fails if a target is missed, or if an answer differs.
 """
 
-import os
+import argparse
+import json
 import statistics
 import sys
+import tempfile
 import time
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
 
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the idle engine takes no CPU
+from benchmarks.serving_workloads import WORKLOADS, Client
+from harness.drafts import drafted_by
+from harness.engines import SMOLLM
+from harness.server import Server, serve
+from vllm_spyre import host
+from vllm_spyre.deployment import Costs
 
-from vllm import LLM, SamplingParams
-
-ROUNDS = 11
-NGRAM = {"method": "ngram", "num_speculative_tokens": 5}
-PASSAGE = (
-    "The lighthouse stood on a spit of black rock, a mile from the village. Its keeper climbed the "
-    "two hundred steps each evening, trimmed the wick, and wrote the name of every passing ship in "
-    "a green book. In winter the spray froze on the glass, and he went out on the gallery with a "
-    "kettle to melt it. When the light was finally made automatic, he asked only to keep the book, "
-    "and it lies today in the village library, open at the night of the great storm."
+TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DRAFTERS = {
+    "none": None,
+    "real": drafted_by(SMOLLM),
+    "random": drafted_by(SMOLLM, draft_load_config={"load_format": "dummy"}),
+}
+# None of these has text for its answer to quote.
+CHATS = (
+    "Explain why the sky is blue.",
+    "Write a short letter to a neighbour, asking them to water my plants.",
+    "Write a Python function that checks whether a number is prime.",
+    "Give me some advice on preparing for a job interview.",
+    "Tell me a story about a fox who wanted to fly.",
+    "What were the main causes of the First World War?",
+    "How do I cook rice without a rice cooker?",
+    "Compare trains and planes for a journey of 500 km.",
 )
-TASKS = {
-    "quoting": (
-        f"Repeat this text exactly, word for word:\n\n{PASSAGE}",
-        SamplingParams(temperature=0, max_tokens=100, ignore_eos=True),
-    ),
-    "free writing": (
-        "Write a story about a journey.",
-        SamplingParams(temperature=1, seed=0, max_tokens=100, ignore_eos=True),
-    ),
+NEW_TOKENS = 96
+# What `kernel-timings` gives for Granite 3.3 8B on one card, with chunks of 512.
+GRANITE_8B = Costs(0.304, 0.127, 1.28e-6, 1.22e-5)
+
+servers = ExitStack()
+
+
+@cache
+def server_with(drafter: str, backend: str) -> Server:
+    flags = ["--max-model-len", 2048, "--max-num-seqs", 8, "--no-enable-prefix-caching"]
+    if DRAFTERS[drafter]:
+        flags += ["--speculative-config", json.dumps(DRAFTERS[drafter])]
+    env = {"OMP_NUM_THREADS": str(host.cpu_count())}  # the tests' servers have one
+    if backend == "emulator":
+        costs = Path(servers.enter_context(tempfile.TemporaryDirectory()), "costs.json")
+        costs.write_text(json.dumps({"version": 2, **asdict(GRANITE_8B)}))
+        env["VLLM_SPYRE_EMULATOR_COSTS"] = str(costs)
+    server = servers.enter_context(serve(TARGET, *flags, backend=backend, env=env))
+    server.post("/v1/completions", prompt="Hello", max_tokens=1).raise_for_status()
+    return server
+
+
+def chat(server: Server, question: str, temperature: float, seed: int) -> tuple[float, list[int]]:
+    started, messages = time.perf_counter(), [{"role": "user", "content": question}]
+    body = {"temperature": temperature, "seed": seed, "max_tokens": NEW_TOKENS}
+    reply = server.post("/v1/chat/completions", messages=messages, return_token_ids=True, **body)
+    reply.raise_for_status()
+    return time.perf_counter() - started, reply.json()["choices"][0]["token_ids"]
+
+
+def counts(server: Server) -> list[float]:
+    names = ("drafts", "draft_tokens", "accepted_tokens")
+    return [server.metric(f"vllm:spec_decode_num_{name}_total") for name in names]
+
+
+def one_client(drafter: str, backend: str, temperature: float, rounds: int) -> float:
+    pair = server_with("none", backend), server_with(drafter, backend)
+    before, seconds, tokens, differing = counts(pair[1]), [0.0, 0.0], [0, 0], 0
+    for seed in range(rounds):
+        for question in CHATS:
+            results = [chat(server, question, temperature, seed) for server in pair]
+            differing += results[0][1] != results[1][1]
+            for side, (taken, answer) in enumerate(results):
+                seconds[side] += taken
+                tokens[side] += len(answer)
+    steps, sent, accepted = (now - old for now, old in zip(counts(pair[1]), before, strict=True))
+    plain, drafted = (count / taken for count, taken in zip(tokens, seconds, strict=True))
+    print(
+        f"  at {temperature}: {plain:.1f} to {drafted:.1f} tokens/s ({drafted / plain:.2f}x). "
+        f"{steps:.0f} drafted steps, with {sent / max(steps, 1):.2f} drafts and "
+        f"{1 + accepted / max(steps, 1):.2f} tokens each. {differing} answers differ.",
+        flush=True,
+    )
+    return 0 if differing else drafted / plain
+
+
+def many_clients(name: str, temperature: float, rounds: int) -> float:
+    clients = [Client(server_with(kind, "cpu").url, temperature) for kind in ("none", "real")]
+    ratios = []
+    for number in range(rounds):
+        requests, order = WORKLOADS[name].draw(), (1, 0) if number % 2 else (0, 1)
+        seconds = {side: clients[side].send(requests, WORKLOADS[name].clients) for side in order}
+        ratios.append(seconds[0] / seconds[1])
+    each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+    print(f"  at {temperature}: {statistics.median(ratios):.2f}x ({each})", flush=True)
+    return statistics.median(ratios)
+
+
+# Each has its target when greedy, and runs at a temperature for a number of rounds.
+CASES = {
+    "single": (1.3, lambda *how: one_client("real", "cpu", *how)),
+    "random": (0.97, lambda *how: one_client("random", "cpu", *how)),
+    "mixed": (0.97, lambda *how: many_clients("mixed", *how)),
+    "long": (0.97, lambda *how: many_clients("long", *how)),
+    "card": (2, lambda *how: one_client("real", "emulator", *how)),
 }
 
 
-def run(llm, question, params):
-    """Seconds for the whole request, prefill included, and its tokens."""
-    started = time.perf_counter()
-    (output,) = llm.chat([{"role": "user", "content": question}], params, use_tqdm=False)
-    return time.perf_counter() - started, output.outputs[0].token_ids
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("--rounds", type=int, default=3)
+    args, missed = parser.parse_args(), []
+    with servers:
+        for name in args.cases:
+            target, run = CASES[name]
+            print(f"{name}, with a target of {target}x:", flush=True)
+            if min(greedy := run(0, args.rounds), run(0.7, args.rounds)) == 0 or greedy < target:
+                missed.append(name)
+    sys.exit(f"Missed: {', '.join(missed)}" if missed else None)
 
 
 if __name__ == "__main__":
-    model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-    flags = {"max_model_len": 1024, "max_num_seqs": 1, "enable_prefix_caching": False}
-    engines = [LLM(model, **flags), LLM(model, **flags, speculative_config=NGRAM)]
-    for name, task in TASKS.items():
-        # In turns, so that a slow moment of the machine falls on both.
-        plain, drafted = zip(
-            *([run(llm, *task) for llm in engines] for _ in range(ROUNDS)), strict=True
-        )
-        before, after = (
-            statistics.median(len(t) / s for s, t in runs) for runs in (plain, drafted)
-        )
-        same = "the same" if plain[0][1] == drafted[0][1] else "DIFFERENT"
-        print(
-            f"{name}: {before:.0f} to {after:.0f} tokens/s ({after / before:.2f}x), {same} tokens"
-        )
+    main()

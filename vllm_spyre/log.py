@@ -11,6 +11,8 @@ FALSE_ALARMS = {
     "vllm.model_executor.layers.fused_moe.config": "<module>",
     "vllm.model_executor.layers.fused_moe.oracle.mxfp4": "<module>",
     "vllm.config.scheduler": "get_scheduler_cls",  # our scheduler is pinned to this vLLM
+    # Our plans size each step, and a request may outgrow the draft model.
+    "vllm.config.vllm": "_set_max_num_scheduled_tokens _limit_max_model_len_to_draft",
     "vllm.utils.system_utils": "set_ulimit",  # platform.py raises that limit
     # A stopping API server would print the command lines of its siblings, keys included.
     "vllm.entrypoints.launchers.launcher": "serve_http",
@@ -27,4 +29,6 @@ def drop_false_alarms() -> None:
 
 
 def _is_no_false_alarm(record: logging.LogRecord) -> bool:
-    return record.levelno < logging.WARNING or record.funcName != FALSE_ALARMS[record.name]
+    return (
+        record.levelno < logging.WARNING or record.funcName not in FALSE_ALARMS[record.name].split()
+    )

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from vllm.sampling_params import StructuredOutputsParams
 
 from harness.adapters import save_unlike_adapters
+from harness.drafts import drafted_by, fix_costs
 from harness.engines import NGRAM, SMALL, greedy, make_llm, static_shapes
 from harness.tiny_models import save_decoder
 
@@ -27,6 +28,7 @@ KINDS = {
         {"max_model_len": 1024, "max_num_seqs": 8, "max_num_batched_tokens": 256},
     ),
     "adapters": (TIGHT_CARD, {**DRAFTING, "enable_lora": True, "max_loras": 2}),
+    "draft model": (TIGHT_CARD, {**TIGHT, **PRIORITY, "enable_lora": True, "max_loras": 2}),
     "short": ({}, {**SMALL, "max_model_len": 128}),
     "static": (static_shapes((64, 24, 4), (192, 12, 2)), PRIORITY),
     # Nothing here can be batched, cached, chunked, drafted or preempted.
@@ -62,9 +64,14 @@ def adapters_of(model):
 
 def start_engine(model, kind, backend="emulator"):
     env, flags = KINDS[kind]
-    if kind == "adapters":
+    if kind in ("adapters", "draft model"):
         flags = {**flags, "additional_config": {"lora_modules": adapters_of(model)}}
-    return make_llm(model, backend, env, **flags, **FAULTY)
+    if kind == "draft model":  # the model itself, but in int8, with a shorter context
+        flags["speculative_config"] = drafted_by(model, 3, max_model_len=256)
+    llm = make_llm(model, backend, env, **flags, **FAULTY)
+    if kind == "draft model":
+        fix_costs(llm)
+    return llm
 
 
 def obeying(max_tokens=20, **constraint):

@@ -17,7 +17,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from harness.adapters import lora_requests
 from harness.reference import random_tokens
 from tests.support.driver import Driver, Solo
-from tests.support.stressed_engines import POISON, save_poisonable_decoder, start_engine
+from tests.support.stressed_engines import KINDS, POISON, save_poisonable_decoder, start_engine
 from vllm_spyre.scheduler.clients import Client
 from vllm_spyre.shapes import ShapeLimits
 
@@ -151,7 +151,7 @@ class Traffic:
 
 
 def main():
-    kinds = ["tight", "drafting", "static", "drafting by priority", "wide", "adapters"]
+    kinds = [kind for kind in KINDS if kind not in ("roomy", "short", "solo")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200_000, help="over all kinds of engine")
     parser.add_argument("--seed", type=int, default=1)

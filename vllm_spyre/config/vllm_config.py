@@ -48,6 +48,10 @@ def configure(config: VllmConfig) -> Deployment:
         pooling = config.model_config.runner_type == "pooling"
         model = describe_model(config.model_config.hf_config, pooling)
         _refuse_unserved(config)
+        if draft_checkpoint(config):
+            # vLLM has cut the context to the draft model's. Here longer requests run undrafted.
+            draft = config.speculative_config.draft_model_config
+            config.model_config.max_model_len = draft.spec_target_max_model_len
         if pooling:
             _refuse_unserved_pooling(config)
         read_checkpoint(config, model, read_settings().lora_adapter)
@@ -193,6 +197,8 @@ def _write(config: VllmConfig, deployment: Deployment) -> None:
         scheduler.max_num_batched_tokens = max(limits.chunk_size, limits.max_sampled_rows)
         if deployment.drafter:  # it counts one more token for each request
             scheduler.max_num_batched_tokens += limits.max_num_seqs + 1
+            # Or vLLM would cut the context again, in each process that gets this config.
+            config.speculative_config.draft_model_config.max_model_len = limits.max_model_len
     else:
         # For generation, max_model_len stays the model's, so that a request that fits no shape
         # reaches our check, which lists the shapes. For pooling, it is what truncation cuts to.

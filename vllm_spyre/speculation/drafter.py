@@ -69,12 +69,14 @@ class Drafter:
         step = self._step_seconds(sum(self._sent.values()))
         served = [draft for draft in drafts if self._wants_guesses(draft)]
         # After a prefill, other prompts may be about to join the batch.
-        if self._is_after_a_decode and not self._overlaps:
-            self._prefill_if_it_pays(served, step)
+        may_invest = self._is_after_a_decode
+        if may_invest and not self._overlaps:
+            may_invest = not self._prefill_if_it_pays(served, step)
         plan = self._plan(ready := [draft for draft in served if draft.lag <= MOST_LAG], step)
         if plan.depth:
             self._guess_while_it_pays(ready, plan, step)
-        self._probe(served, step)
+        elif may_invest:
+            self._probe(served, step)
 
         offers = [self._offer(draft, ngrams[draft]) for draft in drafts]
         counts = drafts_to_send([chances for _, chances in offers], step, plan.tokens_per_second)
@@ -140,11 +142,11 @@ class Drafter:
         round_seconds = self.model.seconds_for_a_round(drafts) if drafts else 0
         return best_plan(*self._batch(drafts), step, round_seconds)
 
-    def _prefill_if_it_pays(self, served: list[Draft], step: StepSeconds) -> None:
+    def _prefill_if_it_pays(self, served: list[Draft], step: StepSeconds) -> bool:
         """One block in a step, so that no stream stalls and no new prompt waits for long."""
         lagging = [draft for draft in served if draft.lag > MOST_LAG]
         if not lagging or not (plan := self._plan(served, step)).depth:
-            return
+            return False
         saved_on_a_token = step(0) / self._texts - 1 / plan.tokens_per_second
 
         def gain(draft: Draft) -> float:
@@ -153,8 +155,9 @@ class Drafter:
             cost = PREFILL_MARGIN * self.model.seconds_to_catch_up(draft)
             return to_come * saved_on_a_token - cost
 
-        if gain(best := max(lagging, key=gain)) > 0:
+        if pays := gain(best := max(lagging, key=gain)) > 0:
             self.model.prefill_a_block(best)
+        return pays
 
     def _guess_while_it_pays(self, ready: list[Draft], plan: Plan, step: StepSeconds) -> None:
         price, rows = plan.tokens_per_second, plan.depth * len(ready)

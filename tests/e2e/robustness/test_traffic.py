@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness.engines import worker_of
 from tests.support.traffic import Traffic
 
 ALWAYS = {"batched_steps", "aborts", "failures", "grammars", "scored_prompts"}
@@ -14,9 +15,10 @@ PAGED = {"preemptions", "prefix_hits", "split_steps"}
         ("tight", {*PAGED, "evictions"}),
         ("drafting", {*PAGED, "accepted_drafts"}),
         ("static", set()),
-        ("adapters", {*PAGED, "accepted_drafts", "adapted"}),
+        ("draft model", {*PAGED, "accepted_drafts", "adapted", "evictions"}),
     ],
 )
 def test_random_traffic(engines, solo, kind, situations):
-    seen = Traffic(engines(kind, "emulator"), solo, seed=kind).run(steps=600)
+    seen = Traffic(llm := engines(kind, "emulator"), solo, seed=kind).run(steps=600)
+    assert not worker_of(llm).runner.proposer.usage().failures
     assert set(+seen) >= ALWAYS | situations
