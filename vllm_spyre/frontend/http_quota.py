@@ -66,13 +66,13 @@ class RefusalCounter:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        quotas = scope["app"].state.quotas if scope["type"] == "http" else None
+        quotas = _quotas_of(scope) if scope["type"] == "http" else None
 
         async def count_and_send(message: Message) -> None:
             status = message.get("status")
             if quotas and status and (reason := scope.get(_REASON) or _REASONS.get(status)):
                 caller = current_caller.get()
-                quotas.metrics.of(caller and caller.client.tenant).refusals[reason].add(1)
+                quotas.metrics.of(caller.client.tenant if caller else None).refusals[reason].add(1)
             await send(message)
 
         current_caller.set(None)  # a request may inherit the context of its connection's last one
@@ -86,12 +86,17 @@ class QuotaScreen:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         current_exchange.set(None)
         caller = current_caller.get()
-        if not (caller and _brings_work(scope) and (quotas := scope["app"].state.quotas)):
+        if not (caller and _brings_work(scope) and (quotas := _quotas_of(scope))):
             await self.app(scope, receive, send)
             return
         exchange = Exchange(Ticket(quotas, caller), scope, receive, send)
         current_exchange.set(exchange)
         await exchange.run(self.app)
+
+
+def _quotas_of(scope: Scope) -> Quotas | None:
+    """An app has none if it only renders, or if it is mounted without its lifespan."""
+    return getattr(scope["app"].state, "quotas", None)
 
 
 def _brings_work(scope: Scope) -> bool:

@@ -67,6 +67,7 @@ class StepPlan:
 
 class PlannedScheduler(Scheduler):
     images: ImageRoom | None = None
+    max_num_active_reqs: int
     last_step_was_empty = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -75,7 +76,7 @@ class PlannedScheduler(Scheduler):
         self.limits = self.deployment.limits
         trace_file = self.deployment.settings.trace_file
         self._trace = TraceWriter(trace_file) if trace_file else None
-        self.max_rows: int = self.max_num_active_reqs
+        self.max_rows = self.max_num_active_reqs
         self.max_num_active_reqs = self.max_num_running_reqs = RUNNING_PER_ROW * self.max_rows
         self._share_fairly()
         self._plan, self._starting = StepPlan(), FCFSRequestQueue()
