@@ -45,7 +45,8 @@ WARM_UP = Workload(requests=1, clients=1, prompt_tokens=(8, 8), new_tokens=(2, 2
 class Client:
     """Requests go to each of its `models` in turn."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, temperature: float = 0) -> None:
+        self._temperature = temperature
         self.url = url.rstrip("/").removesuffix("/v1")
         with urllib.request.urlopen(f"{self.url}/v1/models", timeout=30) as reply:
             self.models = [card["id"] for card in json.load(reply)["data"]][:1]
@@ -64,7 +65,7 @@ class Client:
             "model": model,
             "prompt": prompt,
             "max_tokens": new_tokens,
-            "temperature": 0,
+            "temperature": self._temperature,
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},

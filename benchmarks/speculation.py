@@ -43,7 +43,7 @@ CHATS = (
 )
 NEW_TOKENS = 96
 # What `kernel-timings` gives for Granite 3.3 8B on one card, with chunks of 512.
-GRANITE_8B = Costs(0.304, 0.127, 1.28e-6, 1.22e-5)
+GRANITE_8B = Costs(0.3043, 0.1273, 1.28e-6, 1.22e-5)
 
 servers = ExitStack()
 

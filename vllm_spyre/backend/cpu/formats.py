@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 
 from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.ir import Value
+from vllm_spyre.backend.cpu.ir import Index, Value
 from vllm_spyre.backend.cpu.pointers import Pointer, Rows, fp8_over_256
 from vllm_spyre.backend.cpu.processor import processor
 from vllm_spyre.backend.cpu.tile import InterleavedPanel, Panel, Prefetch, multiply
@@ -150,5 +150,5 @@ class ScaledFP8(Format):
 
 
 class _FP8Panel(Panel):
-    def row(self, index: Value) -> list[Value]:
+    def row(self, index: Index) -> list[Value]:
         return [fp8_over_256(vector) for vector in super().row(index)]

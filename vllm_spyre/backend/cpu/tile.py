@@ -6,7 +6,8 @@ many rows there are, so a token's result never depends on its batch.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import gcd
 
 import torch
 
@@ -17,6 +18,7 @@ from vllm_spyre.backend.cpu.pointers import Pointer, Rows
 from vllm_spyre.backend.cpu.processor import processor
 
 CACHE_LINE = 64
+UNROLLED_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Panel:
     depth: Index
     width: int  # one vector or two
 
-    def row(self, index: Value) -> list[Value]:
+    def row(self, index: Index) -> list[Value]:
         lanes, start = processor().lanes, self.start + index * self.width
         return [(start + column).load(lanes) for column in range(0, self.width, lanes)]
 
@@ -33,7 +35,7 @@ class Panel:
 class InterleavedPanel(Panel):
     """Of bf16 numbers. The two vectors' lanes alternate, so that a shift and a mask widen them."""
 
-    def row(self, index: Value) -> list[Value]:
+    def row(self, index: Index) -> list[Value]:
         return halves((self.start + index * self.width).view(torch.int32).load(processor().lanes))
 
 
@@ -91,14 +93,19 @@ def multiply(
 def _add_floats(
     tile: list[list[Variable]], rows: Rows, panel: Panel, ahead: Prefetch | None
 ) -> None:
-    for index in ir.loop(0, panel.depth):
+    # With few rows, a loop's own counting and prefetching would take as long as its products.
+    steps = gcd(panel.depth, UNROLLED_STEPS) if isinstance(panel.depth, int) else 1
+    for turn in ir.loop(0, panel.depth // steps):
         if ahead:
-            ahead.fetch(index, panel.width * panel.start.dtype.itemsize, len(tile))
-        vectors, factors = panel.row(index), rows.first + index
-        for row, totals in enumerate(tile):
-            factor = factors[row * rows.stride]
-            for total, vector in zip(totals, vectors, strict=True):
-                total.set(ir.fma(factor, vector, total.get()))
+            ahead.fetch(turn, steps * panel.width * panel.start.dtype.itemsize, len(tile))
+        part = replace(panel, start=panel.start + turn * (steps * panel.width))
+        inputs = rows.from_(0, turn * steps)
+        for index in range(steps):
+            vectors = part.row(index)
+            for row, totals in enumerate(tile):
+                factor = inputs[row][index]
+                for total, vector in zip(totals, vectors, strict=True):
+                    total.set(ir.fma(factor, vector, total.get()))
 
 
 def _add_pairs(
