@@ -18,6 +18,7 @@ nav:
       - Images: vision.md
       - Grammars: grammars.md
       - Fine-tunes: adapters.md
+      - Faster answers with drafts: speculation.md
   - Sizing:
       - How many cards?: sizing.md
       - Known-good limits: limits.md

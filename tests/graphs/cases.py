@@ -111,14 +111,14 @@ def variables_of(case):
     return SHAPE if case in ENCODERS else {}
 
 
-def trace(case, model):
+def trace(case, model, **flags):
     """The compiler's variables, and each graph's inputs and operators, as lines of text."""
     with (
         mock.patch.dict(os.environ, SENDNN | variables_of(case)),
         mock.patch.object(sys, "path", [str(RECORDER), *sys.path]),
     ):
         try:
-            LLM(model, **flags_of(case, model))
+            LLM(model, **flags_of(case, model), **flags)
         except BaseException as error:
             if type(error).__name__ != "Traced":
                 raise

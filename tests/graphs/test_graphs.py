@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.drafts import drafted_by
 from harness.engines import deployment_of, make_config
 from tests.graphs.cases import CASES, DIGESTS, digest, flags_of, trace, variables_of
 from vllm_spyre.backend.sendnn.manifest import GRAPH_REVISION
@@ -48,6 +49,12 @@ def operators(listing):
 def test_the_graph_is_the_recorded_one(case, traced):
     found = digest(traced(case)[1])
     assert found in RECORDED["digests"][case], ADVICE.format(case=case, digest=found)
+
+
+def test_a_draft_model_gives_the_card_no_new_graph(traced, monkeypatch):
+    monkeypatch.setenv("VLLM_DT_MAX_BATCH_SIZE", "4")  # or so small a batch would grow for drafts
+    model, plain = traced("granite")
+    assert trace("granite", model, speculative_config=drafted_by(model, 3)) == plain
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from scipy.stats import chisquare
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
@@ -30,6 +30,7 @@ from harness.engines import (
 )
 from harness.reference import random_tokens
 from harness.tiny_models import save_decoder
+from harness.vision import chat, picture, save_docling
 from vllm_spyre.config.limits.memory_budget import memory_budget
 from vllm_spyre.sampling.sampler import Sampler
 from vllm_spyre.speculation.acceptance import Acceptance
@@ -256,6 +257,19 @@ def test_past_the_models_context_a_request_goes_on_without_it(llm, tiny_llama):
     cache = drafter_of(llm).model._cache
     assert not worker_of(llm).runner.proposer.usage().failures
     assert cache.room >= drafter_of(llm).model.limits.num_blocks - 2
+
+
+def test_a_request_with_an_image_runs_without_the_model(tmp_path):
+    target = save_docling(tmp_path / "target")
+    size = AutoConfig.from_pretrained(target).get_text_config().vocab_size
+    drafter = save_decoder(tmp_path / "drafter", vocab_size=size)
+    AutoTokenizer.from_pretrained(target).save_pretrained(drafter)
+    llm = make_llm(target, "eager", **FLAGS, speculative_config=drafted_by(drafter))
+    fix_costs(llm)
+    for messages, is_drafted in ((chat(picture(64, 64), "Hi"), False), (chat("Hi"), True)):
+        with model_calls(llm, "_guess") as guesses:
+            (output,) = llm.chat(messages, greedy(20), use_tqdm=False)
+        assert (len(output.outputs[0].token_ids), guesses.called) == (20, is_drafted)
 
 
 def test_beside_a_card_it_prefills_and_guesses_during_the_cards_calls(tiny_llama):

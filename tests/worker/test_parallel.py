@@ -1,5 +1,6 @@
 """Several ranks and several engines, as real processes."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -8,6 +9,7 @@ import pytest
 import requests
 
 from harness.commands import SMALL_FLAGS, wait_for
+from harness.drafts import drafted_by
 from harness.engines import static_shapes
 from harness.reference import TOLERANCE, assert_greedy, random_tokens, reference_logprobs
 from harness.server import free_port, serve
@@ -34,13 +36,21 @@ def assert_serves_right(server, lengths):
     assert logprobs == pytest.approx(rows[range(len(tokens)), tokens].tolist(), abs=TOLERANCE)
 
 
+def assert_has_drafted(server):
+    assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+    assert server.metric("vllm:spyre_drafter_seconds_total") > 0
+    assert server.metric("vllm:spyre_drafter_failures_total") == 0
+
+
 def test_two_ranks_on_the_emulator_until_one_dies(tiny_llama, tmp_path):
     env = {
         "VLLM_SPYRE_MAX_LOAD_PROCESSES": "1",
         "VLLM_SPYRE_WORKER_LOG_REDIRECT_DIR": str(tmp_path),
     }
-    with serve(tiny_llama, *SMALL_FLAGS, "-tp", 2, backend="emulator", env=env) as server:
+    flags = [*SMALL_FLAGS, "-tp", 2, "--speculative-config", json.dumps(drafted_by(tiny_llama))]
+    with serve(tiny_llama, *flags, backend="emulator", env=env) as server:
         assert_serves_right(server, (2, 64, 65, 200))
+        assert_has_drafted(server)
         assert server.get("/health_generate").ok
         assert "traced 2 graphs" in (tmp_path / "rank-1.log").read_text()
 
@@ -88,6 +98,7 @@ def test_data_parallel_over_two_nodes(tiny_llama):
 
 def test_a_conversation_returns_to_its_rank_through_any_api_server(tiny_llama):
     flags = [*SMALL_FLAGS, "-dp", 2, "--enable-prompt-tokens-details"]
+    flags += ["--speculative-config", json.dumps(drafted_by(tiny_llama, max_model_len=256))]
     with serve(tiny_llama, *flags, backend="eager") as server:
 
         def cached_tokens(prompt, **headers):
@@ -102,3 +113,5 @@ def test_a_conversation_returns_to_its_rank_through_any_api_server(tiny_llama):
         assert [cached_tokens(chat[:390]) for chat in chats] == [320] * 4
         assert [cached_tokens(chat[:450]) for chat in chats] == [384] * 4
         assert cached_tokens(chats[0], **{"X-data-parallel-rank": "1"}) == 0
+        assert_serves_right(server, (2, 5, 9, 300))
+        assert_has_drafted(server)
