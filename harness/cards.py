@@ -2,7 +2,7 @@
 
 from vllm_spyre.config.limits.costs import KERNEL_TIMINGS
 from vllm_spyre.tools.cli import plan
-from vllm_spyre.tools.cli.card_config import card_config, quiet
+from vllm_spyre.tools.cli.card_config import planned_config, quiet
 from vllm_spyre.tools.cli.engine_args import VerbParser
 
 
@@ -12,5 +12,5 @@ def modelled_card(model, *flags):
     plan.add_arguments(parser)
     args = parser.parse_verb([model, *flags])
     with quiet(args):
-        card = card_config(args)
+        card = planned_config(args)
     return card, KERNEL_TIMINGS.costs_on(card.deployment, card.deployment.limits.max_prefill_tokens)

@@ -13,6 +13,7 @@ from vllm_spyre.config.flags.given import ABSENT_CARDS_KEY
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.settings import PREFIX
+from vllm_spyre.tools.cli.drafts import read_drafter, without_a_draft_model
 from vllm_spyre.tools.cli.engine_args import ONE_ENGINE, engine_config
 from vllm_spyre.tools.cli.main import explain
 from vllm_spyre.tools.cli.variables import variables
@@ -32,11 +33,18 @@ def card_config(args: argparse.Namespace, choice: Choice | None = None) -> CardC
         return CardConfig(engine_config(args, additional_config=marked, **flags))
 
 
-def try_card_config(args: argparse.Namespace, choice: Choice) -> CardConfig | str:
+def planned_config(args: argparse.Namespace, choice: Choice | None = None) -> CardConfig:
+    """For a replay, which knows a drafter by its figures alone."""
+    drafter = read_drafter(args)
+    card = card_config(args, (choice or Choice()) | without_a_draft_model(args))
+    return CardConfig(card.vllm_config, drafter)
+
+
+def try_planned_config(args: argparse.Namespace, choice: Choice) -> CardConfig | str:
     """For a search: it logs no warnings, and returns start-up's reason if that refuses."""
     try:
         with quiet(args, logging.WARNING):
-            return card_config(args, choice)
+            return planned_config(args, choice)
     except ValueError as refusal:  # a ConfigError, which pydantic may have wrapped
         return explain(refusal)
 
@@ -52,15 +60,15 @@ def quiet(args: argparse.Namespace, level: int = logging.INFO) -> Iterator[None]
 
 
 def refuse_unmodelled(args: argparse.Namespace) -> None:
-    drafts = args.speculative_config or args.spec_method or args.spec_model or args.spec_tokens
     unmodelled = {
-        "--speculative-config": (drafts, "lengths do not say which drafts hit"),
-        "--max-num-queued-reqs": (args.max_num_queued_reqs, "a plan queues every request"),
-        "--max-num-queued-tokens": (args.max_num_queued_tokens, "a plan queues every request"),
+        "--max-num-queued-reqs": args.max_num_queued_reqs,
+        "--max-num-queued-tokens": args.max_num_queued_tokens,
     }
-    for flag, (is_set, reason) in unmodelled.items():
+    for flag, is_set in unmodelled.items():
         if is_set:
-            raise ConfigError(f"{flag} cannot be planned: {reason}. Remove the flag.")
+            raise ConfigError(
+                f"{flag} cannot be planned: a plan queues every request. Remove the flag."
+            )
 
 
 def describe(deployment: Deployment, replicas: int) -> str:
@@ -72,6 +80,7 @@ def describe(deployment: Deployment, replicas: int) -> str:
     target = deployment.settings.token_gap_seconds
     return (
         f"{cards}, {limits.max_num_seqs} sequences of up to {limits.max_model_len:,} tokens"
+        + (f", with up to {limits.max_drafts} drafts each" if limits.max_drafts else "")
         + (f", holding token gaps to {target:g} s" if target else "")
         + f"\nChunks of {limits.chunk_size}, {limits.num_blocks:,} blocks, decode calls of up to "
         f"{limits.max_batch} rows and {limits.max_volume:,} KV tokens"

@@ -22,13 +22,14 @@ from vllm_spyre.config.limits.sizing import CARD_MAX_CONTEXT
 from vllm_spyre.deployment import Costs, Deployment
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.tools.cli.card_config import (
-    card_config,
     describe,
+    planned_config,
     plotter,
     quiet,
     refuse_unmodelled,
-    try_card_config,
+    try_planned_config,
 )
+from vllm_spyre.tools.cli.drafts import add_draft_arguments, served_drafts
 from vllm_spyre.tools.cli.engine_args import add_engine_arguments
 from vllm_spyre.tools.cli.traffic import add_traffic_arguments, read_traffic
 from vllm_spyre.tools.planner.arrivals import rate_of
@@ -58,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--decode-call-seconds", type=float, metavar="S", help="One decode call, less its KV.")
     add("--kv-token-seconds", type=float, metavar="S", help="Reading one padded KV token.")
     add("--prefill-kv-token-seconds", type=float, metavar="S", help="A prefill attending to one.")
+    add_draft_arguments(parser)
     add_engine_arguments(parser)
 
 
@@ -69,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--data-parallel-size must be 1 or more.")
     refuse_unmodelled(args)
     with quiet(args):
-        card = card_config(args)
+        card = planned_config(args)
     deployment = card.deployment
     if args.suggest and not deployment.mode.generates:
         raise ConfigError(
@@ -145,7 +147,7 @@ def _suggest(
     present, replicas = card.deployment, args.data_parallel_size
 
     def evaluate(choice: Choice) -> Report | None:
-        if isinstance(trial := try_card_config(args, choice), str):
+        if isinstance(trial := try_planned_config(args, choice), str):
             return None
         return Report.of(_replay(trial, source, trace, replicas, "Searching"), trace)
 
@@ -155,9 +157,10 @@ def _suggest(
     else:
         best = suggester.static(trace, min(card.max_model_len, CARD_MAX_CONTEXT))
     with quiet(args):
-        card_config(args, best.choice)  # warns if no profile lists the winner
-    command = best.choice.command(args.model_name, present.tensor_parallel, replicas)
-    data = {**asdict(best.choice), "command": command, "report": best.report.figures()}
+        planned_config(args, best.choice)  # warns if no profile lists the winner
+    served = best.choice | served_drafts(args)
+    command = served.command(args.model_name, present.tensor_parallel, replicas)
+    data = {**asdict(served), "command": command, "report": best.report.figures()}
     return data, (
         f"The best settings for these {len(trace):,} requests:\n{suggester.table(best)}\n\n"
         f"Use, beside any other flags and variables that you gave:\n  {command}"

@@ -30,13 +30,14 @@ from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
 from vllm_spyre.settings import PREFIX, positive_float
 from vllm_spyre.tools.cli.card_config import (
-    card_config,
     describe,
+    planned_config,
     plotter,
     quiet,
     refuse_unmodelled,
-    try_card_config,
+    try_planned_config,
 )
+from vllm_spyre.tools.cli.drafts import add_draft_arguments, served_drafts
 from vllm_spyre.tools.cli.engine_args import add_engine_arguments, flag_type
 from vllm_spyre.tools.cli.main import FAILED
 from vllm_spyre.tools.cli.size_output import answer_as_json, as_json, as_text
@@ -77,6 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="Print the answer as JSON.")
     add("--plot", type=Path, metavar="FILE", help="Draw load and latency: .png, .svg or .pdf.")
+    add_draft_arguments(parser)
     add_engine_arguments(parser)
     parser.set_defaults(tensor_parallel_size=None, data_parallel_size=None)
 
@@ -104,7 +106,8 @@ def run(args: argparse.Namespace) -> int:
             best = search.best
             answer, cards = None, None
             if best:
-                answer = answer_as_json(best, _served(best, source), args.model_name, source)
+                served = _served(best, source) | served_drafts(args)
+                answer = answer_as_json(best, served, args.model_name, source)
                 cards = best.cards
             while wait(futures.values(), timeout=0.5).not_done:
                 show("Waiting for the counts under the other presets")
@@ -174,7 +177,7 @@ def _search(
     name = Path(source.name).name
     search = Search(
         replace(question, show=lambda text: show(f"{name}, {text}"), hard_stretches=[]),
-        lambda candidate: try_card_config(args, _choice(candidate, source)),
+        lambda candidate: try_planned_config(args, _choice(candidate, source)),
     )
     search.run([sorted(group, key=is_unlikely) for group in groups])
     return search
@@ -203,7 +206,7 @@ def _smallest_deployment(args: argparse.Namespace) -> Deployment:
     given, refusals = args.tensor_parallel_size, []
     for cards in (1, 2, 4) if given is None else (given,):
         choice = Choice({"tensor_parallel_size": cards}, {f"{PREFIX}REQUIRE_KNOWN_CONFIG": "0"})
-        if not isinstance(card := try_card_config(args, choice), str):
+        if not isinstance(card := try_planned_config(args, choice), str):
             return card.deployment
         refusals.append(card)
     raise ConfigError(refusals[0])
@@ -269,7 +272,7 @@ def _served(best: Answer, source: CostSource) -> Choice:
 
 def _warn_of_doubts(args: argparse.Namespace, best: Answer, source: CostSource) -> None:
     with quiet(args):
-        card_config(args, _served(best, source))  # logs all that its start would warn of
+        planned_config(args, _served(best, source))  # logs all that its start would warn of
     deployment, gap = best.trials.deployment, args.token_gap_seconds
     shortest = _shortest_gap(source, deployment, deployment.tensor_parallel)
     if deployment.mode.is_paged and shortest > gap and best.replicas > best.trials.least_replicas:

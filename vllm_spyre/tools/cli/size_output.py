@@ -135,6 +135,8 @@ def _why_none(search: Search) -> str:
         reasons = [f"No setting serves every request: {label} {why.rstrip('.')}.{fix}"]
     elif not reasons:
         reasons = [f"No setting meets {FIRST_TOKEN} and {TOKEN_GAP} together. Loosen one."]
+    if TOKEN_GAP in (search.out_of_reach or {}) and search.drafts_take_time:
+        reasons.append("Drafting lengthens each gap, so try fewer drafts, or none.")
     return " ".join(["No count of cards will do.", *reasons])
 
 

@@ -43,8 +43,10 @@ class Prompt(NamedTuple):
 class PagedCostModel:
     def __init__(self, limits: PagedLimits, costs: Costs) -> None:
         self._chunk_size, self._costs = limits.chunk_size, costs
-        # A row stays at one width for 64 steps.
-        self._volumes = lru_cache(1)(lambda widths: decode_volumes(widths, limits))
+        # A row stays at one width for 64 steps. A drafter asks about each depth.
+        self._volumes = lru_cache(1 + 4 * limits.max_drafts)(
+            lambda widths: decode_volumes(widths, limits)
+        )
 
     def prefill(self, prompts: Sequence[Prompt]) -> Work:
         seconds = self._costs.prefill_seconds(round_up(prompts[0].end, self._chunk_size))

@@ -1,7 +1,9 @@
 """Settings to try, and the command that serves with them."""
 
+import json
 import shlex
 from dataclasses import dataclass, field
+from typing import Any
 
 from vllm_spyre.settings import PREFIX
 from vllm_spyre.shapes import StaticShape
@@ -9,7 +11,7 @@ from vllm_spyre.shapes import StaticShape
 
 @dataclass(frozen=True)
 class Choice:
-    flags: dict[str, int] = field(default_factory=dict)  # named as in EngineArgs
+    flags: dict[str, Any] = field(default_factory=dict)  # named as in EngineArgs
     variables: dict[str, str] = field(default_factory=dict)
 
     def __or__(self, other: "Choice") -> "Choice":
@@ -36,5 +38,6 @@ class Choice:
             flags["data_parallel_size"] = replicas
         words = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
         words += ["vllm serve", shlex.quote(model)]
-        words += [f"--{name.replace('_', '-')} {n}" for name, n in (flags | self.flags).items()]
+        for name, value in (flags | self.flags).items():
+            words += [f"--{name.replace('_', '-')}", shlex.quote(json.dumps(value))]
         return " ".join(words)

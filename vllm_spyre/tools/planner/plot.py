@@ -59,7 +59,7 @@ def plot_schedule(record: Record, limits: Limits, title: str, path: Path) -> Non
     occupancy, padding, queue, latency = figure.subplots(4, sharex=True)
     rows = ratio(steps["rows"] * is_decode, steps["calls"] * is_decode)
     occupancy.plot(middles, mean("running"), label="requests running")
-    occupancy.plot(middles, rows, label="requests in a decode call")
+    occupancy.plot(middles, rows, label="rows in a decode call")
     occupancy.axhline(limits.max_batch, color="grey", linestyle=":", label="largest batch")
     occupancy.set(ylabel="Occupancy", ylim=(0, None))
     wasted = steps["padded_tokens"] - steps["tokens"]

@@ -7,10 +7,16 @@ from math import inf
 import numpy as np
 
 from vllm_spyre.tools.planner.calls import Work
+from vllm_spyre.tools.planner.drafting import DrafterFigures
 from vllm_spyre.tools.planner.trace import Entry, rows_by_tenant
 
 # The waits are the longest that ended with a step, or 0. Steps that are alike may share a row.
-STEP_COLUMNS = ("end", "running", "waiting", "first_token_wait", "token_gap", *Work._fields)
+STEP_COLUMNS = (
+    *("end", "running", "waiting", "first_token_wait", "token_gap"),
+    *Work._fields,
+    "draft_seconds",  # for which the card then waited for drafts
+)
+# Each token of a step counts the whole wait for that step.
 GAP_COLUMNS = ("end", "seconds", "count")
 
 
@@ -30,10 +36,17 @@ class Usage:
 
 
 class Record:
-    def __init__(self, trace: Sequence[Entry], replicas: int, late_gap: float = inf) -> None:
+    def __init__(
+        self,
+        trace: Sequence[Entry],
+        replicas: int,
+        late_gap: float = inf,
+        drafter: DrafterFigures | None = None,
+    ) -> None:
         requests = len(trace)
         self.requests, self.replicas, self.late_gap = requests, replicas, late_gap
         self.finished = self.refused = self.preemptions = 0
+        self.drafter, self.drafts, self.accepted_drafts = drafter, 0, 0
         self.cut_short = 0  # stopped by a length limit before their true end
         self.steps: list[array] = []  # a replica's STEP_COLUMNS, step after step
         self.token_gaps = array("f")  # GAP_COLUMNS

@@ -64,7 +64,7 @@ class Replay:
         replicas: int = 1,
         late_gap: float = inf,
     ) -> None:
-        self.record = Record(trace, replicas, late_gap)
+        self.record = Record(trace, replicas, late_gap, card.drafter)
         self._trace, self._card = trace, card
         if Replica.takes_short_cuts and not _can_hit_the_cache(card.deployment.limits, trace):
             card = card.without_prefix_caching()

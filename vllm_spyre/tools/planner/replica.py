@@ -2,6 +2,7 @@
 
 Two short cuts change no schedule. A planned decode for which there are blocks is booked here, and
 not by vLLM. And a decode that the scheduler is bound to plan again is repeated without asking.
+Steps that hold drafts take neither.
 """
 
 from array import array
@@ -14,6 +15,7 @@ from math import inf
 import torch
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
@@ -25,6 +27,7 @@ from vllm_spyre.scheduler.static import LOOKAHEAD
 from vllm_spyre.shapes import BLOCK_SIZE, blocks_for
 from vllm_spyre.tools.planner.backlog import Arrival, Backlog
 from vllm_spyre.tools.planner.calls import PagedCostModel, Prompt, StaticCostModel, Work
+from vllm_spyre.tools.planner.drafting import ModelledDrafter
 from vllm_spyre.tools.planner.prefixes import STOP, tokens_of
 from vllm_spyre.tools.planner.record import Record
 from vllm_spyre.tools.planner.senders import Sender
@@ -44,6 +47,9 @@ class _Client:
     sender: Sender
     received: int = 0
     has_started: bool = False
+    # In the step that is being taken: one, and one more for each draft, or each accepted one.
+    rows: int = 1
+    gain: int = 1
 
     def sync_tokens(self) -> None:
         """Gives vLLM the tokens of short cuts. It needs them to hash a block, or to run a step."""
@@ -68,6 +74,7 @@ class Replica:
         self._mode, limits = self._scheduler.deployment.mode, self._scheduler.limits
         cost_model = PagedCostModel if self._mode.is_paged else StaticCostModel
         self._cost_model = cost_model(limits, costs)
+        self._drafter = card.drafter and ModelledDrafter(card.drafter, limits, costs)
         self._make_request = RequestMaker(card.vllm_config)
         self._kv_token_seconds = costs.kv_token_seconds
         # No policy looks further down a queue, so the rest need not take up memory yet.
@@ -150,9 +157,10 @@ class Replica:
         decoding = [request for request in scheduler.running if not request.is_prefill_chunk]
         rows = [self._clients[r.request_id] for r in decoding if r.request_id in plan.tokens]
         has_blocks = scheduler.kv_cache_manager.block_pool.get_num_free_blocks() >= len(rows)
-        if not (rows and self.takes_short_cuts and (has_blocks or not self._mode.is_paged)):
+        is_plain = rows and sum(plan.tokens.values()) == len(rows)
+        if not (is_plain and self.takes_short_cuts and (has_blocks or not self._mode.is_paged)):
             self._decoded_all = False
-            self._finish(self._step_through_vllm(plan, is_prefill=not rows))
+            self._step_through_vllm(plan, is_prefill=not rows)
             return
 
         work = self._cost_model.decode([client.request.num_computed_tokens for client in rows])
@@ -162,6 +170,9 @@ class Replica:
         for request_id in ended:  # one by one, since the order of freed blocks decides evictions
             scheduler.finish_requests(request_id, RequestStatus.FINISHED_STOPPED)
         self._finish(ended)
+        if self._drafter:  # which may choose anew at any step
+            self._draft(self._drafter, rows)
+            return
         # After two steps that decoded every request, the scheduler plans the same again until a
         # request arrives, ends or enters a new block. Static calls grow, so they never repeat.
         decodes_all = len(rows) == len(decoding)
@@ -173,12 +184,15 @@ class Replica:
             self._repeats = _Repeats(rows, work, list(starts))
         self._decoded_all = decodes_all
 
-    def _step_through_vllm(self, plan: StepPlan, is_prefill: bool) -> list[str]:
-        """The step as an engine takes it. Gives the requests that end."""
+    def _step_through_vllm(self, plan: StepPlan, is_prefill: bool) -> None:
+        """The step as an engine takes it."""
         for request in self._scheduler.running:
             self._clients[request.request_id].sync_tokens()
         output = self._scheduler.carry_out(plan)
         self._record.preemptions += len(output.preempted_req_ids)
+        if self._drafter:
+            self._note_starts(self._drafter, output)
+            self._check_drafts(self._drafter, output.scheduled_spec_decode_tokens)
         ids = list(output.num_scheduled_tokens)
         rows = [self._clients[request_id] for request_id in ids]
         prompts = []
@@ -194,34 +208,71 @@ class Replica:
             self._advance_clock(work := self._cost_model.prefill(prompts), receivers)
             self._charge_prefill(work, rows)
         elif rows:
-            self._advance_clock(self._cost_model.decode([p.start for p in prompts]), receivers)
+            positions = [at for prompt in prompts for at in range(prompt.start, prompt.end)]
+            self._advance_clock(self._cost_model.decode(positions), receivers)
         if self._mode.generates:
-            tokens = [[client.answer[client.received - 1]] for client in receivers]
+            tokens = [c.answer[c.received - c.gain : c.received] for c in receivers]
             result = ModelRunnerOutput(ids, sampled_token_ids=tokens or [[]] * len(ids))
         else:
             result = ModelRunnerOutput(ids, pooler_output=[VECTOR] * len(ids))
         self._scheduler.update_from_output(output, result)
-        return list(self._scheduler.finished_req_ids)
+        self._finish(list(self._scheduler.finished_req_ids))
+        if self._drafter and rows:
+            self._draft(self._drafter, receivers)
+
+    def _note_starts(self, drafter: ModelledDrafter, output: SchedulerOutput) -> None:
+        for request_id in output.preempted_req_ids:
+            drafter.remove(request_id)
+        for new in output.scheduled_new_reqs:
+            client = self._clients[new.req_id]
+            request, to_come = client.request, client.length - client.received
+            max_len = request.num_prompt_tokens + request.max_tokens
+            drafter.add(new.req_id, request.num_tokens, new.num_computed_tokens, max_len, to_come)
+
+    def _check_drafts(self, drafter: ModelledDrafter, drafts: dict[str, list[int]]) -> None:
+        for request_id, own in drafts.items():
+            client, accepted = self._clients[request_id], drafter.accepted(request_id, len(own))
+            client.rows, client.gain = 1 + len(own), 1 + accepted
+            self._record.drafts += len(own)
+            self._record.accepted_drafts += accepted
+
+    def _draft(self, drafter: ModelledDrafter, receivers: list[_Client]) -> None:
+        """Ends a step. Its tokens have been sent, and the card waits for the next one's drafts."""
+        going_on = {c.request.request_id: c for c in receivers if c.received < c.length}
+        for request_id, client in going_on.items():
+            drafter.note_tokens(request_id, client.gain)
+            client.rows = client.gain = 1
+        counts, seconds = drafter.propose(going_on)
+        for request_id, count in counts.items():
+            going_on[request_id].sync_tokens()
+            going_on[request_id].request.spec_token_ids = [STOP] * count  # only the count matters
+        self._now += seconds
+        self._steps[-1] = seconds  # the step's draft_seconds
 
     def _advance_clock(self, work: Work, receivers: list[_Client]) -> None:
-        """Moves the clock on by a step, at whose end each of `receivers` gets a token."""
+        """Moves the clock on by a step, at whose end each of `receivers` gets its tokens."""
         now = self._now = self._now + work.seconds
         record, longest_first = self._record, 0.0
+        if self._drafter:
+            self._drafter.read_for(work.seconds)
         if record.tenants:
-            waits = ((c.sender.tenant, now - c.last_token_at) for c in receivers if c.received)
-            for (tenant, gap), count in Counter(waits).items():
+            waits = Counter[tuple[str | None, float]]()
+            for client in receivers:
+                if client.received:
+                    waits[client.sender.tenant, now - client.last_token_at] += client.gain
+            for (tenant, gap), count in waits.items():
                 record.tenants[tenant].add_gaps(gap, count)
         gaps: dict[float, int] = {}
         for client in receivers:
             wait = now - client.last_token_at
             if client.received:
-                gaps[wait] = gaps.get(wait, 0) + 1
+                gaps[wait] = gaps.get(wait, 0) + client.gain
                 if wait > record.late_gap:
-                    record.late_gaps[client.index] += 1
+                    record.late_gaps[client.index] += client.gain
             else:
                 record.first_token_waits[client.index] = wait
                 longest_first = max(longest_first, wait)
-            client.received += 1
+            client.received += client.gain
             client.last_token_at = now
         for gap, count in gaps.items():
             record.token_gaps.extend((now, gap, count))
@@ -277,19 +328,22 @@ class Replica:
         """Rows share the weights' time equally, and the KV cache's by the blocks that they read."""
         blocks = [blocks_for(c.request.num_prompt_tokens + c.received - 1) for c in rows]
         kv_seconds = work.padded_tokens * self._kv_token_seconds
-        per_row, per_block = (work.seconds - kv_seconds) / len(rows), kv_seconds / sum(blocks)
+        per_row = (work.seconds - kv_seconds) / work.rows
+        per_block = kv_seconds / sum(c.rows * held for c, held in zip(rows, blocks, strict=True))
         for client, held in zip(rows, blocks, strict=True):
             usage = self._record.tenants[client.sender.tenant]
-            usage.seconds += steps * (per_row + held * per_block)
+            usage.seconds += steps * client.rows * (per_row + held * per_block)
 
     def _record_step(self, work: Work, first_token: float, gap: float) -> None:
         running = len(self._scheduler.running)
-        self._steps.extend((self._now, running, self._waiting, first_token, gap, *work))
+        self._steps.extend((self._now, running, self._waiting, first_token, gap, *work, 0))
 
     def _finish(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
             client = self._clients.pop(request_id)
             self._backlog.note_end(client.sender)
+            if self._drafter:
+                self._drafter.remove(request_id)
             self._record.cut_short += client.received < len(client.answer)
         self._just_finished = len(request_ids)
         self._record.finished += len(request_ids)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import compress
+from math import inf
 
 import numpy as np
 
@@ -62,6 +63,55 @@ class TenantReport:
 
 
 @dataclass(frozen=True)
+class DraftReport:
+    """The field names are the keys of the JSON."""
+
+    acceptance: float
+    tokens_per_second: float | None  # n-gram drafts have no speeds
+    prompt_tokens_per_second: float | None
+    draft_tokens: int
+    accepted_tokens: int
+    accepted_share: float | None
+    tokens_per_step: float | None  # that a request gets from a decode step, drafted or not
+    modelled_wait_seconds: float
+
+    @classmethod
+    def of(cls, record: Record, decode_rows: int, wait_seconds: float) -> "DraftReport | None":
+        if not (drafter := record.drafter):
+            return None
+        drafts, accepted = record.drafts, record.accepted_drafts
+        steps, takes_time = decode_rows - drafts, drafter.tokens_per_second < inf
+        return cls(
+            acceptance=drafter.acceptance,
+            tokens_per_second=drafter.tokens_per_second if takes_time else None,
+            prompt_tokens_per_second=drafter.prompt_tokens_per_second if takes_time else None,
+            draft_tokens=drafts,
+            accepted_tokens=accepted,
+            accepted_share=round(accepted / drafts, 6) if drafts else None,
+            tokens_per_step=round(1 + accepted / steps, 6) if steps else None,
+            modelled_wait_seconds=round(wait_seconds, 6),
+        )
+
+    def counts(self) -> str:
+        if not self.draft_tokens:
+            return "none: they would not pay, or the drafter has not read the prompts in time"
+        return (
+            f"{self.draft_tokens:,} ({self.accepted_share:.0%} accepted), for "
+            f"{self.tokens_per_step:.2f} tokens a step"
+        )
+
+    def times(self) -> str:
+        text = f"an acceptance of {self.acceptance:g}"
+        if not self.tokens_per_second:
+            return f"{text}, and n-grams that take no time"
+        return (
+            f"{text}, {self.tokens_per_second:g} tokens a second and "
+            f"{self.prompt_tokens_per_second:g} on prompts. The card waits "
+            f"{self.modelled_wait_seconds:,.1f} s for it"
+        )
+
+
+@dataclass(frozen=True)
 class Report:
     """The field names are the keys of the JSON."""
 
@@ -84,6 +134,7 @@ class Report:
     modelled_first_token_seconds: dict[str, float] | None
     modelled_token_gap_seconds: dict[str, float] | None
     tenants: list[TenantReport]  # a key only if the trace names any
+    drafts: DraftReport | None = None  # a key only with --speculative-config
 
     @classmethod
     def of(cls, record: Record, trace: Sequence[Entry]) -> "Report":
@@ -119,6 +170,9 @@ class Report:
             modelled_first_token_seconds=percentiles(waits),
             modelled_token_gap_seconds=percentiles(gaps["seconds"], gaps["count"]),
             tenants=TenantReport.all_of(record, trace),
+            drafts=DraftReport.of(
+                record, total("rows", ~prefills), float(steps["draft_seconds"].sum())
+            ),
         )
 
     @property
@@ -130,7 +184,7 @@ class Report:
         return (self.modelled_token_gap_seconds or {}).get("p99", 0)
 
     def figures(self) -> dict:
-        return {key: x for key, x in asdict(self).items() if key != "tenants" or x}
+        return {key: x for key, x in asdict(self).items() if x or key not in ("tenants", "drafts")}
 
     def as_json(self, costs: Costs, source: CostSource) -> dict:
         used = {"costs": asdict(costs), "costs_source": source.name}
@@ -150,10 +204,12 @@ class Report:
             "Decode calls": mode.generates and f"{self.decode_calls:,}",
             "Padded KV tokens": mode.generates
             and f"{self.padded_kv_tokens:,} ({self.kv_padding_share:.0%} padding)",
+            "Drafts": self.drafts.counts() if self.drafts else "",
         }
         together = f" over {self.replicas} replicas" if self.replicas > 1 else ""
         times = {
             "Costs": source.about,
+            "Drafter": self.drafts.times() if self.drafts else "",
             "Card time": f"{self.modelled_seconds:,.1f} s{together}, "
             f"in {self.modelled_elapsed_seconds:,.1f} s from first arrival to last token",
             "First token" if mode.generates else "Answer": _spread(

@@ -130,6 +130,10 @@ class Search:
             self.question, self._trials = replace(self.question, trusts_stretches=False), {}
             self.run(groups)
 
+    @property
+    def drafts_take_time(self) -> bool:
+        return any(r.drafts and r.drafts.modelled_wait_seconds for r in self._alone.values())
+
     def trim(self) -> None:
         """Tries fewer replicas on the whole trace, where caches are warmer than in a stretch."""
         if best := self.best:

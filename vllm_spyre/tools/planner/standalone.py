@@ -21,13 +21,14 @@ from vllm_spyre.config.limits.costs import priced
 from vllm_spyre.deployment import Costs, Deployment
 from vllm_spyre.scheduler.base import PlannedScheduler
 from vllm_spyre.shapes import BLOCK_SIZE
+from vllm_spyre.tools.planner.drafting import DrafterFigures
 
 
 class CardConfig:
     """A deployment on cards that need not be here. Only a `Replica` reads vLLM's own config."""
 
-    def __init__(self, vllm_config: VllmConfig) -> None:
-        self.vllm_config = vllm_config
+    def __init__(self, vllm_config: VllmConfig, drafter: DrafterFigures | None = None) -> None:
+        self.vllm_config, self.drafter = vllm_config, drafter
         self.deployment = Deployment.stored_in(vllm_config.additional_config)
         self.max_model_len: int = vllm_config.model_config.max_model_len
 
@@ -39,13 +40,13 @@ class CardConfig:
         config, limits = copy(self.vllm_config), priced(self.deployment.limits, costs)
         config.additional_config = dict(config.additional_config)
         replace(self.deployment, limits=limits, costs=costs).store_in(config.additional_config)
-        return CardConfig(config)
+        return CardConfig(config, self.drafter)
 
     def without_prefix_caching(self) -> "CardConfig":
         config = copy(self.vllm_config)
         config.cache_config = copy(config.cache_config)
         config.cache_config.enable_prefix_caching = False
-        return CardConfig(config)
+        return CardConfig(config, self.drafter)
 
 
 def create_scheduler(config: VllmConfig) -> PlannedScheduler:

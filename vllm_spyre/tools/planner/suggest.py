@@ -28,7 +28,9 @@ class Trial(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return self.report.modelled_seconds
+        """A card that waits for drafts can serve nobody else, so that time counts too."""
+        drafts = self.report.drafts
+        return self.report.modelled_seconds + (drafts.modelled_wait_seconds if drafts else 0)
 
 
 class Suggester:

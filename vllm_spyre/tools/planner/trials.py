@@ -107,7 +107,8 @@ class Trials:
         shared = steps["seconds"]
         if self.deployment.mode.is_paged:
             shared = (1 - steps["is_prefill"]) * steps["calls"] * self.costs.decode_call_seconds
-        seconds = float((steps["seconds"] - unused * shared).sum())
+        waits = (1 - unused) * steps["draft_seconds"]
+        seconds = float((steps["seconds"] - unused * shared + waits).sum())
         return len(trace) / seconds if seconds > 0 else inf
 
     @property
