@@ -18,7 +18,8 @@ def table(header, rows):
 
 
 def default(setting):
-    return "unset" if setting.default is None else f"`{int(setting.default)}`"
+    value = setting.default
+    return "unset" if value is None else f"`{value if isinstance(value, str) else int(value)}`"
 
 
 def as_code(text):

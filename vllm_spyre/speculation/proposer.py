@@ -42,6 +42,7 @@ class Proposer(Protocol):
 
     def remove(self, text_id: str) -> None:
         """It may never have been added."""
+        return None
 
     def beside_step(self, positions: list[int]) -> AbstractContextManager[object]:
         """Around the target's calls: a decode with a row at each position, or else a prefill."""
@@ -49,6 +50,7 @@ class Proposer(Protocol):
 
     def warm_up(self, target: PagedDecoder) -> None:
         """The target is idle. Its ranks must all make the same calls."""
+        return None
 
     def usage(self) -> Usage:
         return Usage()
