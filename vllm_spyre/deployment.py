@@ -70,6 +70,7 @@ class Capabilities:
     pads_encoders: bool = False
     has_own_memory: bool = False
     host_bytes_per_parameter: int = 0  # that stand in for a device's own memory
+    paces_calls: bool = False  # it can make each call last as long as a card's would
 
     @property
     def uses_cards(self) -> bool:
@@ -228,6 +229,7 @@ class Deployment(Placement, Generic[L]):
     limits: L
     costs: Costs | None = None  # those that the operator gave the scheduler
     share_costs: Costs = Costs(1, 1, 0)  # at which clients are charged for their work
+    emulator_costs: Costs | None = None  # what the timed emulator's calls last
     drafter: "Deployment[PagedLimits] | None" = None  # a second model, on the host
     threads: int = 0  # of a draft model's own. Otherwise they are the worker's.
     merged_adapter: str | None = None  # its digest

@@ -106,6 +106,12 @@ class Settings:
         "What the scheduler takes calls to cost: a [preset or a measured file](planning.md#costs). "
         "Unset, it is `kernel-timings` under a target for the gap, and else `roofline`.",
     )
+    emulator_costs: str | None = _setting(
+        None,
+        str,
+        "A preset or a costs file. Each call of [the emulator](spyre.md#timed-calls) then lasts as "
+        "long as those costs say.",
+    )
     trace_file: str | None = _setting(
         None,
         str,

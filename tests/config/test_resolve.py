@@ -12,7 +12,8 @@ from vllm_spyre.config.limits.machine import Machine
 from vllm_spyre.config.limits.memory_budget import memory_budget
 from vllm_spyre.config.limits.unlisted import evidence_for
 from vllm_spyre.config.resolve import resolve
-from vllm_spyre.deployment import FP8, Evidence, ModelSpec, WeightFormat
+from vllm_spyre.config.summary import summarise
+from vllm_spyre.deployment import FP8, Costs, Deployment, Evidence, ModelSpec, WeightFormat
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.shapes import StaticShape
 
@@ -337,3 +338,31 @@ def test_whatever_resolves_honours_the_flags_and_holds_one_whole_request(
     assert memory_budget(deployment, deployment.limits).total <= memory * GIB
     if backend == "emulator":
         assert limits.num_blocks % max(limits.max_batch, 2) == 0
+
+
+@pytest.mark.parametrize(("cards", "seconds"), [(1, 0.128), (4, 0.032)])
+def test_the_timed_emulator_takes_a_preset(cards, seconds):
+    env = {"VLLM_SPYRE_EMULATOR_COSTS": "kernel-timings"}
+    deployment = deploy(GRANITE_8B, env=env, tensor_parallel_size=cards)
+    assert deployment.emulator_costs.decode_call_seconds == pytest.approx(seconds, rel=0.01)
+    # The scheduler does not hear of them.
+    assert deployment.costs is None
+    assert deployment.limits == deploy(GRANITE_8B, tensor_parallel_size=cards).limits
+
+
+def test_the_timed_emulator_takes_a_file(tmp_path):
+    env = {"VLLM_SPYRE_EMULATOR_COSTS": str(file := tmp_path / "costs.json")}
+    with pytest.raises(ConfigError, match=r"EMULATOR_COSTS: .* cannot be read.*kernel-timings"):
+        deploy(env=env)
+    costs = '"prefill_call_seconds": 2, "decode_call_seconds": 0.5, "kv_token_seconds": 0'
+    file.write_text(f'{{"version": 1, {costs}}}')
+    deploy(env=env).store_in(stored := {})
+    assert Deployment.stored_in(stored).emulator_costs == Costs(2, 0.5, 0)
+    assert "timed calls: 2000.0 ms to prefill and 500.0 ms to decode" in summarise(deploy(env=env))
+    assert "timed" not in summarise(deploy())
+
+
+@pytest.mark.parametrize("backend", ["sendnn", "sendnn_compile_only", "cpu", "eager"])
+def test_only_the_emulator_is_timed(backend):
+    with pytest.raises(ConfigError, match=r"VLLM_SPYRE_EMULATOR_COSTS is for the emulator.*Unset"):
+        deploy(backend=backend, sendnn="1.2.0", env={"VLLM_SPYRE_EMULATOR_COSTS": "roofline"})

@@ -8,7 +8,7 @@ from vllm_spyre.backend.registry import choose_backend
 from vllm_spyre.config.flags.given import Flags
 from vllm_spyre.config.limits import formats
 from vllm_spyre.config.limits.adapters import size_adapters
-from vllm_spyre.config.limits.costs import priced, scheduler_costs, share_costs
+from vllm_spyre.config.limits.costs import emulator_costs, priced, scheduler_costs, share_costs
 from vllm_spyre.config.limits.machine import Machine
 from vllm_spyre.config.limits.memory_budget import gib
 from vllm_spyre.config.limits.paged import size_paged
@@ -82,6 +82,7 @@ def resolve(model: ModelSpec, flags: Flags, machine: Machine) -> Deployment:
         limits=priced(sizing.limits, costs),
         costs=costs,
         share_costs=share_costs(placement, sizing.limits, costs),
+        emulator_costs=emulator_costs(placement, sizing.limits),
         card_variables=sizing.card_variables,
         sources={"backend": source, **sizing.sources},
         unlisted=unlisted,

@@ -23,6 +23,11 @@ def summarise(deployment: Deployment) -> str:
             f"{drafter.backend.name}, for contexts up to {drafter.limits.max_model_len}, in "
             f"{memory_budget(drafter, drafter.limits)} of the host's memory"
         )
+    if costs := deployment.emulator_costs:
+        calls = f"{costs.prefill_call_seconds * 1e3:.1f} ms to prefill"
+        if deployment.mode.generates:
+            calls += f" and {costs.decode_call_seconds * 1e3:.1f} ms to decode"
+        lines.append(f"timed calls: {calls}, plus attention ({deployment.settings.emulator_costs})")
     budget = memory_budget(deployment, deployment.limits)
     lines.append(f"memory for each rank: {budget} of {gib(deployment.memory)}")
     return "\n  ".join([f"Spyre limits for {deployment.mode} batching:", *lines])

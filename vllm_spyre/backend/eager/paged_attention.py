@@ -5,6 +5,7 @@ One more byte, after the head, holds that power as an fp32's exponent. The emula
 such byte, as the card's has none.
 """
 
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -81,28 +82,39 @@ def attend(
     """`query` is [rows, tokens, heads, head size], and holds each row's last tokens before tkv."""
     output = torch.zeros_like(query)
     starts, stops = left_padded_prompt_mask.tolist(), current_tkv_mask.tolist()
-    # Row by row, so that no row reads padding, or what an earlier request left in a block.
-    for row, (start, stop) in enumerate(zip(starts, stops, strict=True)):
-        tokens = min(query.shape[1], stop - start)  # the others are left fillers
-        window = sliding_window or stop
-        start = max(start, stop - tokens - window + 1)
-        blocks = block_table[row, start // BLOCK_SIZE :]
+    tables = block_table.tolist()
+
+    def sequence(row: int) -> tuple[int, int, list[int]]:
+        tokens = min(query.shape[1], stops[row] - starts[row])  # the others are left fillers
+        return starts[row], tokens, tables[row]
+
+    # One sequence at a time, so that none reads padding, or what an earlier request left in a
+    # block. A sequence has several rows if it has drafts.
+    for (start, tokens, _table), group in groupby(range(len(query)), sequence):
+        rows = list(group)
+        places = [place for row in rows for place in range(stops[row] - tokens, stops[row])]
+        stop = max(places) + 1
+        if sliding_window:
+            start = max(start, min(places) - sliding_window + 1)
+        blocks = block_table[rows[0], start // BLOCK_SIZE :]
         seen = slice(start % BLOCK_SIZE, start % BLOCK_SIZE + stop - start)
         keys, values = (
-            _widen(cache[blocks].flatten(0, 1)[seen], query).transpose(0, 1)[None]
+            _widen(cache.index_select(0, blocks).flatten(0, 1)[seen], query).transpose(0, 1)[None]
             for cache in (key_cache, value_cache)
         )
-        earlier = stop - start - tokens
-        visible = torch.ones(tokens, stop - start, dtype=torch.bool).tril_(earlier)
-        visible.triu_(earlier - window + 1)
-        queries = query[row, -tokens:].transpose(0, 1)[None]
+        of_queries, of_keys = torch.tensor(places)[:, None], torch.arange(start, stop)
+        visible = of_keys <= of_queries
+        if sliding_window:
+            visible &= of_keys > of_queries - sliding_window
+        own = slice(rows[0], rows[-1] + 1), slice(-tokens, None)
+        queries = query[own].flatten(0, 1).transpose(0, 1)[None]
         if sinks is None:
             attended = F.scaled_dot_product_attention(
                 queries, keys, values, attn_mask=visible, scale=scale, enable_gqa=True
             )
         else:
             attended = _with_sinks(queries, keys, values, visible, scale, sinks)
-        output[row, -tokens:] = attended[0].transpose(0, 1)
+        output[own] = attended[0].transpose(0, 1).unflatten(0, (len(rows), tokens))
     return output
 
 

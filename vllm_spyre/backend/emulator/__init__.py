@@ -6,8 +6,13 @@ from vllm_spyre.backend.entry import BackendEntry
 from vllm_spyre.backend.sendnn import CARD, CARD_ATTENTION
 
 EMULATOR = BackendEntry(
-    # The host's fp16 weights, and the emulated device's in fp32.
-    replace(CARD, name="emulator", needs_sendnn=False, host_bytes_per_parameter=6),
+    replace(
+        CARD,
+        name="emulator",
+        needs_sendnn=False,
+        host_bytes_per_parameter=6,  # the host's fp16 weights, and the emulated device's in fp32
+        paces_calls=True,
+    ),
     implementation=f"{__name__}.backend:EmulatorBackend",
     attention=CARD_ATTENTION,
 )

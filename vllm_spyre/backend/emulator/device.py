@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from vllm_spyre.backend.eager import paged_attention as torch_paged
-from vllm_spyre.backend.emulator import rules
+from vllm_spyre.backend.emulator import matrices, rules
 from vllm_spyre.backend.emulator.graph import Graph
 from vllm_spyre.backend.emulator.ledger import Ledger
 from vllm_spyre.backend.emulator.rules import require
 
 Inputs = Mapping[str, torch.Tensor]
+Form = Callable[[torch.Tensor], object]  # turns a host's weight into the device's
 
 
 @dataclass
@@ -34,8 +35,8 @@ class Device:
         self.limits = rules.CardLimits.read(variables, min_batch, adapters)
         self.counters = Counters()
         self._warming: set[str] | None = None  # the phases seen so far, in warm-up mode
-        self._loaded: dict[Graph, dict[int, torch.Tensor]] = {}
-        self._weights: dict[tuple[int, torch.Size], torch.Tensor] = {}
+        self._loaded: dict[Graph, tuple[dict[int, torch.Tensor], list[object]]] = {}
+        self._weights: dict[tuple[int, torch.Size, Form], Any] = {}
         # The real KV, and the host tensors last returned in its place, by their ids.
         self._kv: dict[int, torch.Tensor] = {}
         self._returned: dict[int, torch.Tensor] = {}
@@ -204,18 +205,22 @@ class Device:
     def _on_device(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
         if graph not in self._loaded:
             self.counters.loads += 1
-            self._loaded[graph] = {index: self._load(arguments[index]) for index in graph.weights}
+            self._loaded[graph] = (
+                {index: self._load(arguments[index], _widen) for index in graph.weights},
+                [self._load(arguments[index], matrices.pack) for index in graph.matrices],
+            )
+        weights, packed = self._loaded[graph]
         held = {
             **{index: _widen(arguments[index]) for index in graph.inputs.values()},
             **{index: self._kv[id(arguments[index])] for index in graph.cache},
-            **self._loaded[graph],
+            **weights,
         }
-        return [held.get(index, argument) for index, argument in enumerate(arguments)]
+        return [held.get(index, argument) for index, argument in enumerate(arguments)] + packed
 
-    def _load(self, weight: torch.Tensor) -> torch.Tensor:
-        key = (weight.data_ptr(), weight.shape)  # all programs share one copy, as tied weights do
+    def _load(self, weight: torch.Tensor, form: Form) -> Any:
+        key = (weight.data_ptr(), weight.shape, form)  # programs and tied weights share one copy
         if key not in self._weights:
-            self._weights[key] = _widen(weight)
+            self._weights[key] = form(weight)
         return self._weights[key]
 
     def _hand_over(self, graph: Graph, results: Sequence[Any]) -> list[torch.Tensor]:

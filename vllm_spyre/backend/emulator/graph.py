@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from vllm_spyre.backend.emulator import matrices
 from vllm_spyre.backend.emulator.rules import check_weight
 
 DEVICE_METHODS = {
@@ -22,7 +23,8 @@ TOKEN_NAMES = ("args_0", "x", "input_ids")
 
 
 class Graph:
-    """`run` takes the device, then dynamo's flat arguments. The fields say which is which."""
+    """`run` takes the device, dynamo's flat arguments, and then a packed copy of each of
+    `matrices`. The fields say which argument is which."""
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], is_decoder: bool) -> None:
         self.weights: list[int] = []
@@ -51,6 +53,14 @@ class Graph:
 
         graph = fx.Graph()  # a copy, since dynamo goes on using its own
         graph.output(graph.graph_copy(module.graph, {}))
+        arguments = graph.find_nodes(op="placeholder")
+        self.matrices = [
+            index
+            for index in self.weights
+            if matrices.can_pack(examples[index]) and _use_packed(graph, arguments[index])
+        ]
+        # A matrix needs an fp32 copy too only if it has another use, as a tied embedding has.
+        self.weights = [index for index in self.weights if arguments[index].users]
         self.is_paged = _hand_attention_to_device(graph)
         _compute_in_float32(graph)
         for node in graph.nodes:
@@ -66,6 +76,22 @@ def is_scaled(tensor: torch.Tensor) -> bool:
 def _traced_size(size: Any) -> int:
     """int() would tie the graph to this size."""
     return size if isinstance(size, int) else int(size.node.hint)
+
+
+def _use_packed(graph: fx.Graph, weight: fx.Node) -> bool:
+    """Give the weight's linear layers one more argument in its place. Return whether it has any."""
+    layers = [
+        node
+        for node in weight.users
+        if node.target is torch.nn.functional.linear and node.args[1:2] == (weight,)
+    ]
+    if layers:
+        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+            packed = graph.placeholder(f"packed_{weight.name}")
+        for node in layers:
+            node.target = matrices.linear
+            node.update_arg(1, packed)
+    return bool(layers)
 
 
 def _hand_attention_to_device(graph: fx.Graph) -> bool:

@@ -138,6 +138,20 @@ def scheduler_costs(placement: Placement, limits: Limits) -> Costs | None:
     return costs
 
 
+def emulator_costs(placement: Placement, limits: Limits) -> Costs | None:
+    if not (name := placement.settings.emulator_costs):
+        return None
+    if not placement.backend.paces_calls:
+        raise ConfigError(
+            "VLLM_SPYRE_EMULATOR_COSTS is for the emulator, and the back end is "
+            f"{placement.backend.name}. Unset it, or set VLLM_SPYRE_DYNAMO_BACKEND=emulator."
+        )
+    try:
+        return read_costs(name).costs_on(placement, limits.max_prefill_tokens)
+    except ConfigError as error:
+        raise ConfigError(f"VLLM_SPYRE_EMULATOR_COSTS: {error}") from None
+
+
 def share_costs(placement: Placement, limits: Limits, given: Costs | None) -> Costs:
     """Only their ratios matter for fair shares, so a card's serve on any back end."""
     if given and given.prefill_call_seconds and given.decode_call_seconds:
