@@ -3,6 +3,7 @@
 import gc
 import weakref
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -74,6 +75,14 @@ def test_a_chunk_may_be_run_again_block_by_block(paged):
             paged.decoder.prefill(tokens, start, start + 64, blocks), tokens[: start + 64]
         )
     paged.assert_right(paged.decoder.decode(tokens[-1:], [150], [blocks]), tokens)
+
+
+@pytest.mark.parametrize(("length", "columns"), [(5, 65), (64, 65), (65, 128)])
+def test_left_fillers_are_not_computed(paged, monkeypatch, length, columns):
+    device, tokens = paged.backend.device, random_tokens(length)
+    monkeypatch.setattr(device, "attend", attend := Mock(wraps=device.attend))
+    paged.assert_right(paged.prefill(tokens, [1, 2]), tokens)
+    assert attend.call_args.args[0].shape[1] == columns
 
 
 def test_a_health_probe_disturbs_nothing(paged):

@@ -148,7 +148,8 @@ class Device:
             return self._hand_over(graph, self._placeholders(graph, rows, tkv))
         self.counters.calls[phase] += 1
         self.counters.padded_kv_tokens += rows * tkv if phase == "decode" else 0
-        return self._hand_over(graph, graph.run(self, *self._on_device(graph, arguments)))
+        needed = graph.without_left_fillers(arguments) if graph.is_paged else arguments
+        return self._hand_over(graph, graph.run(self, *self._on_device(graph, needed)))
 
     def _check_fed_back(self, cache: list[torch.Tensor]) -> None:
         require(

@@ -20,6 +20,7 @@ DEVICE_METHODS = {
 # Dynamo names each argument after the expression that reaches it.
 INPUT_PREFIX = re.compile(r"^l_((attn_)?kwargs_)?")
 TOKEN_NAMES = ("args_0", "x", "input_ids")
+PER_TOKEN = ("tokens", "position_ids", "slot_mapping", "adapter_ids")
 
 
 class Graph:
@@ -30,7 +31,8 @@ class Graph:
         self.weights: list[int] = []
         self.cache: list[int] = []
         self.inputs: dict[str, int] = {}
-        for index, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        placeholders = module.graph.find_nodes(op="placeholder")
+        for index, node in enumerate(placeholders):
             source = str(node.target).lower().rstrip("_")
             if not isinstance(examples[index], torch.Tensor):
                 continue
@@ -45,9 +47,12 @@ class Graph:
                 name = INPUT_PREFIX.sub("", source)
                 self.inputs["tokens" if name in TOKEN_NAMES else name] = index
 
+        self._per_token = [self.inputs[name] for name in PER_TOKEN if name in self.inputs]
+        self._lengths = _arguments_with_length(list(map(_example, placeholders)), self._per_token)
+
         # Each result's dtype, and its shape in the call that was traced.
         outputs: Any = module.graph.output_node().args[0]
-        results = [node.meta["example_value"] for node in outputs]
+        results = list(map(_example, outputs))
         self.results = [(result.dtype, list(map(_traced_size, result.shape))) for result in results]
         self.scaled_class: Any = next(map(type, filter(is_scaled, results)), None)
 
@@ -63,14 +68,46 @@ class Graph:
         self.weights = [index for index in self.weights if arguments[index].users]
         self.is_paged = _hand_attention_to_device(graph)
         _compute_in_float32(graph)
+        _speed_up_rotations(graph)
         for node in graph.nodes:
             node.meta = {}  # it refers to the model, and would keep it alive
         self.run = fx.GraphModule(module, graph)
+
+    def without_left_fillers(self, arguments: Sequence[Any]) -> list[Any]:
+        """A paged call's arguments, less the fillers that start a chunk. No token sees them.
+
+        They are all alike, so one stays: it counts in an FP8 scale as all of them would.
+        """
+        tkv, left_pad, tokens = (
+            arguments[self.inputs[name]]
+            for name in ("current_tkv_mask", "left_padded_prompt_mask", "tokens")
+        )
+        kept, arguments = int(tkv[0] - left_pad[0]) + 1, list(arguments)
+        if self._lengths and kept < tokens.shape[1]:
+            for index in self._lengths:
+                arguments[index] = kept
+            for index in self._per_token:
+                arguments[index] = arguments[index][:, -kept:]
+        return arguments
 
 
 def is_scaled(tensor: torch.Tensor) -> bool:
     """Whether it is a ScaledTensor, whose package only FP8 needs."""
     return hasattr(tensor, "_scale")
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta["example_value"]
+
+
+def _arguments_with_length(examples: Sequence[Any], tensors: list[int]) -> list[int]:
+    """A size that is left open, as a chunk's length is, comes as an argument of its own."""
+    lengths = {str(size) for index in tensors for size in examples[index].shape[1:2]}
+    return [
+        index
+        for index, example in enumerate(examples)
+        if isinstance(example, torch.SymInt) and str(example) in lengths
+    ]
 
 
 def _traced_size(size: Any) -> int:
@@ -115,3 +152,19 @@ def _compute_in_float32(graph: fx.Graph) -> None:
     for node in graph.nodes:
         node.args = fx.node.map_aggregate(node.args, widen)
         node.kwargs = fx.node.map_aggregate(node.kwargs, widen)
+
+
+def _speed_up_rotations(graph: fx.Graph) -> None:
+    """FMS's RoPE is `a.mul(b).sum(5)` over a last dimension of 2, at which torch is slow."""
+    for node in graph.find_nodes(op="call_method", target="sum"):
+        product: Any = node.args[0]
+        is_rope = product.target == "mul" and node.args[1:] == (5,) and not node.kwargs
+        if is_rope and all(_example(factor).shape[5:] == (2,) for factor in product.args):
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(graph.call_function(_dot_of_pairs, product.args))
+            graph.erase_node(node)
+            graph.erase_node(product)
+
+
+def _dot_of_pairs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return (a[..., 0] * b[..., 0]).add_(a[..., 1] * b[..., 1])
