@@ -7,16 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from vllm_spyre.backend.emulator import matrices
+from vllm_spyre.backend.emulator import matrices, rewrites
 from vllm_spyre.backend.emulator.rules import check_weight
 
-DEVICE_METHODS = {
-    "spyre.paged_attn_store": "store",
-    "spyre.paged_attn_compute": "attend",
-    "spyre.paged_attn_compute_with_sinks": "attend",
-    "spyre.scaled_paged_attn_store": "store_scaled",
-    "spyre.scaled_paged_attn_compute": "attend_scaled",
-}
 # Dynamo names each argument after the expression that reaches it.
 INPUT_PREFIX = re.compile(r"^l_((attn_)?kwargs_)?")
 TOKEN_NAMES = ("args_0", "x", "input_ids")
@@ -48,11 +41,12 @@ class Graph:
                 self.inputs["tokens" if name in TOKEN_NAMES else name] = index
 
         self._per_token = [self.inputs[name] for name in PER_TOKEN if name in self.inputs]
-        self._lengths = _arguments_with_length(list(map(_example, placeholders)), self._per_token)
+        traced = [node.meta["example_value"] for node in placeholders]
+        self._lengths = _arguments_with_length(traced, self._per_token)
 
         # Each result's dtype, and its shape in the call that was traced.
         outputs: Any = module.graph.output_node().args[0]
-        results = list(map(_example, outputs))
+        results = [node.meta["example_value"] for node in outputs]
         self.results = [(result.dtype, list(map(_traced_size, result.shape))) for result in results]
         self.scaled_class: Any = next(map(type, filter(is_scaled, results)), None)
 
@@ -62,13 +56,13 @@ class Graph:
         self.matrices = [
             index
             for index in self.weights
-            if matrices.can_pack(examples[index]) and _use_packed(graph, arguments[index])
+            if matrices.can_pack(examples[index]) and rewrites.use_packed(graph, arguments[index])
         ]
         # A matrix needs an fp32 copy too only if it has another use, as a tied embedding has.
         self.weights = [index for index in self.weights if arguments[index].users]
-        self.is_paged = _hand_attention_to_device(graph)
-        _compute_in_float32(graph)
-        _speed_up_rotations(graph)
+        self.is_paged = rewrites.hand_attention_to_device(graph)
+        rewrites.compute_in_float32(graph)
+        rewrites.speed_up_rotations(graph)
         for node in graph.nodes:
             node.meta = {}  # it refers to the model, and would keep it alive
         self.run = fx.GraphModule(module, graph)
@@ -96,10 +90,6 @@ def is_scaled(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "_scale")
 
 
-def _example(node: fx.Node) -> Any:
-    return node.meta["example_value"]
-
-
 def _arguments_with_length(examples: Sequence[Any], tensors: list[int]) -> list[int]:
     """A size that is left open, as a chunk's length is, comes as an argument of its own."""
     lengths = {str(size) for index in tensors for size in examples[index].shape[1:2]}
@@ -113,58 +103,3 @@ def _arguments_with_length(examples: Sequence[Any], tensors: list[int]) -> list[
 def _traced_size(size: Any) -> int:
     """int() would tie the graph to this size."""
     return size if isinstance(size, int) else int(size.node.hint)
-
-
-def _use_packed(graph: fx.Graph, weight: fx.Node) -> bool:
-    """Give the weight's linear layers one more argument in its place. Return whether it has any."""
-    layers = [
-        node
-        for node in weight.users
-        if node.target is torch.nn.functional.linear and node.args[1:2] == (weight,)
-    ]
-    if layers:
-        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-            packed = graph.placeholder(f"packed_{weight.name}")
-        for node in layers:
-            node.target = matrices.linear
-            node.update_arg(1, packed)
-    return bool(layers)
-
-
-def _hand_attention_to_device(graph: fx.Graph) -> bool:
-    """Return whether the graph had any paged operator."""
-    with graph.inserting_before():
-        device = graph.placeholder("emulated_device")
-    for node in graph.nodes:
-        if node.op == "call_function" and (method := DEVICE_METHODS.get(str(node.target))):
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.call_method(method, (device, *node.args)))
-            graph.erase_node(node)
-    return bool(device.users)
-
-
-def _compute_in_float32(graph: fx.Graph) -> None:
-    """On a CPU, fp16 is slower, and rounds differently from the card's own 16-bit format anyway."""
-
-    def widen(argument: Any) -> Any:
-        return torch.float32 if argument is torch.float16 else argument
-
-    for node in graph.nodes:
-        node.args = fx.node.map_aggregate(node.args, widen)
-        node.kwargs = fx.node.map_aggregate(node.kwargs, widen)
-
-
-def _speed_up_rotations(graph: fx.Graph) -> None:
-    """FMS's RoPE is `a.mul(b).sum(5)` over a last dimension of 2, at which torch is slow."""
-    for node in graph.find_nodes(op="call_method", target="sum"):
-        product: Any = node.args[0]
-        is_rope = product.target == "mul" and node.args[1:] == (5,) and not node.kwargs
-        if is_rope and all(_example(factor).shape[5:] == (2,) for factor in product.args):
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.call_function(_dot_of_pairs, product.args))
-            graph.erase_node(node)
-            graph.erase_node(product)
-
-
-def _dot_of_pairs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return (a[..., 0] * b[..., 0]).add_(a[..., 1] * b[..., 1])
