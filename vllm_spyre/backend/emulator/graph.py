@@ -7,28 +7,25 @@ from typing import Any
 import torch
 from torch import fx
 
+from vllm_spyre.backend.emulator import matrices, rewrites
 from vllm_spyre.backend.emulator.rules import check_weight
 
-DEVICE_METHODS = {
-    "spyre.paged_attn_store": "store",
-    "spyre.paged_attn_compute": "attend",
-    "spyre.paged_attn_compute_with_sinks": "attend",
-    "spyre.scaled_paged_attn_store": "store_scaled",
-    "spyre.scaled_paged_attn_compute": "attend_scaled",
-}
 # Dynamo names each argument after the expression that reaches it.
 INPUT_PREFIX = re.compile(r"^l_((attn_)?kwargs_)?")
 TOKEN_NAMES = ("args_0", "x", "input_ids")
+PER_TOKEN = ("tokens", "position_ids", "slot_mapping", "adapter_ids")
 
 
 class Graph:
-    """`run` takes the device, then dynamo's flat arguments. The fields say which is which."""
+    """`run` takes the device, dynamo's flat arguments, and then a packed copy of each of
+    `matrices`. The fields say which argument is which."""
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], is_decoder: bool) -> None:
         self.weights: list[int] = []
         self.cache: list[int] = []
         self.inputs: dict[str, int] = {}
-        for index, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        placeholders = module.graph.find_nodes(op="placeholder")
+        for index, node in enumerate(placeholders):
             source = str(node.target).lower().rstrip("_")
             if not isinstance(examples[index], torch.Tensor):
                 continue
@@ -43,6 +40,10 @@ class Graph:
                 name = INPUT_PREFIX.sub("", source)
                 self.inputs["tokens" if name in TOKEN_NAMES else name] = index
 
+        self._per_token = [self.inputs[name] for name in PER_TOKEN if name in self.inputs]
+        traced = [node.meta["example_value"] for node in placeholders]
+        self._lengths = _arguments_with_length(traced, self._per_token)
+
         # Each result's dtype, and its shape in the call that was traced.
         outputs: Any = module.graph.output_node().args[0]
         results = [node.meta["example_value"] for node in outputs]
@@ -51,11 +52,37 @@ class Graph:
 
         graph = fx.Graph()  # a copy, since dynamo goes on using its own
         graph.output(graph.graph_copy(module.graph, {}))
-        self.is_paged = _hand_attention_to_device(graph)
-        _compute_in_float32(graph)
+        arguments = graph.find_nodes(op="placeholder")
+        self.matrices = [
+            index
+            for index in self.weights
+            if matrices.can_pack(examples[index]) and rewrites.use_packed(graph, arguments[index])
+        ]
+        # A matrix needs an fp32 copy too only if it has another use, as a tied embedding has.
+        self.weights = [index for index in self.weights if arguments[index].users]
+        self.is_paged = rewrites.hand_attention_to_device(graph)
+        rewrites.compute_in_float32(graph)
+        rewrites.speed_up_rotations(graph)
         for node in graph.nodes:
             node.meta = {}  # it refers to the model, and would keep it alive
         self.run = fx.GraphModule(module, graph)
+
+    def without_left_fillers(self, arguments: Sequence[Any]) -> list[Any]:
+        """A paged call's arguments, less the fillers that start a chunk. No token sees them.
+
+        They are all alike, so one stays: it counts in an FP8 scale as all of them would.
+        """
+        tkv, left_pad, tokens = (
+            arguments[self.inputs[name]]
+            for name in ("current_tkv_mask", "left_padded_prompt_mask", "tokens")
+        )
+        kept, arguments = int(tkv[0] - left_pad[0]) + 1, list(arguments)
+        if self._lengths and kept < tokens.shape[1]:
+            for index in self._lengths:
+                arguments[index] = kept
+            for index in self._per_token:
+                arguments[index] = arguments[index][:, -kept:]
+        return arguments
 
 
 def is_scaled(tensor: torch.Tensor) -> bool:
@@ -63,29 +90,16 @@ def is_scaled(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "_scale")
 
 
+def _arguments_with_length(examples: Sequence[Any], tensors: list[int]) -> list[int]:
+    """A size that is left open, as a chunk's length is, comes as an argument of its own."""
+    lengths = {str(size) for index in tensors for size in examples[index].shape[1:2]}
+    return [
+        index
+        for index, example in enumerate(examples)
+        if isinstance(example, torch.SymInt) and str(example) in lengths
+    ]
+
+
 def _traced_size(size: Any) -> int:
     """int() would tie the graph to this size."""
     return size if isinstance(size, int) else int(size.node.hint)
-
-
-def _hand_attention_to_device(graph: fx.Graph) -> bool:
-    """Return whether the graph had any paged operator."""
-    with graph.inserting_before():
-        device = graph.placeholder("emulated_device")
-    for node in graph.nodes:
-        if node.op == "call_function" and (method := DEVICE_METHODS.get(str(node.target))):
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.call_method(method, (device, *node.args)))
-            graph.erase_node(node)
-    return bool(device.users)
-
-
-def _compute_in_float32(graph: fx.Graph) -> None:
-    """On a CPU, fp16 is slower, and rounds differently from the card's own 16-bit format anyway."""
-
-    def widen(argument: Any) -> Any:
-        return torch.float32 if argument is torch.float16 else argument
-
-    for node in graph.nodes:
-        node.args = fx.node.map_aggregate(node.args, widen)
-        node.kwargs = fx.node.map_aggregate(node.kwargs, widen)
