@@ -57,7 +57,8 @@ def server_with(drafter: str, backend: str) -> Server:
     if backend == "emulator":
         costs = Path(servers.enter_context(tempfile.TemporaryDirectory()), "costs.json")
         costs.write_text(json.dumps({"version": 2, **asdict(GRANITE_8B)}))
-        env["VLLM_SPYRE_EMULATOR_COSTS"] = str(costs)
+        # Widened heads would only slow the emulator, which has to keep up with those costs.
+        env |= {"VLLM_SPYRE_EMULATOR_COSTS": str(costs), "VLLM_SPYRE_WIDEN_HEADS": "0"}
     server = servers.enter_context(serve(TARGET, *flags, backend=backend, env=env))
     server.post("/v1/completions", prompt="Hello", max_tokens=1).raise_for_status()
     return server
@@ -74,6 +75,15 @@ def chat(server: Server, question: str, temperature: float, seed: int) -> tuple[
 def counts(server: Server) -> list[float]:
     names = ("drafts", "draft_tokens", "accepted_tokens")
     return [server.metric(f"vllm:spec_decode_num_{name}_total") for name in names]
+
+
+def decode_call(server: Server) -> str:
+    lines = server.get("/metrics").text.splitlines()
+    total, count = (
+        next(float(line.split()[-1]) for line in lines if name in line and '"decode"' in line)
+        for name in ("device_call_seconds_sum", "device_call_seconds_count")
+    )
+    return f"{1000 * total / count:.0f} ms"
 
 
 def one_client(drafter: str, backend: str, temperature: float, rounds: int) -> float:
@@ -94,6 +104,8 @@ def one_client(drafter: str, backend: str, temperature: float, rounds: int) -> f
         f"{1 + accepted / max(steps, 1):.2f} tokens each. {differing} answers differ.",
         flush=True,
     )
+    if backend == "emulator":
+        print(f"    Its decode calls took {' and '.join(map(decode_call, pair))} on average.")
     return 0 if differing else drafted / plain
 
 

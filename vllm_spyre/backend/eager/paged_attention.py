@@ -82,9 +82,10 @@ def attend(
     """`query` is [rows, tokens, heads, head size], and holds each row's last tokens before tkv."""
     output = torch.zeros_like(query)
     starts, stops = left_padded_prompt_mask.tolist(), current_tkv_mask.tolist()
-    tables = block_table.tolist()
+    # No mask hides a NaN, so a draft that has one must not share a call with earlier rows.
+    tables = block_table.tolist() if query.sum().isfinite() else range(len(query))
 
-    def sequence(row: int) -> tuple[int, int, list[int]]:
+    def sequence(row: int) -> tuple[int, int, object]:
         tokens = min(query.shape[1], stops[row] - starts[row])  # the others are left fillers
         return starts[row], tokens, tables[row]
 

@@ -28,7 +28,8 @@ def card_config(args: argparse.Namespace, choice: Choice | None = None) -> CardC
     """Of one engine. `choice` overrides the user's flags and variables."""
     choice = choice or Choice()
     marked = {**args.additional_config, ABSENT_CARDS_KEY: True}
-    with variables({f"{PREFIX}DYNAMO_BACKEND": CARD.name, **choice.variables}):
+    card = {f"{PREFIX}DYNAMO_BACKEND": CARD.name, f"{PREFIX}EMULATOR_COSTS": None}
+    with variables({**card, **choice.variables}):
         flags = {**CONFIG_ONLY, **ONE_ENGINE, **choice.flags}
         return CardConfig(engine_config(args, additional_config=marked, **flags))
 

@@ -68,7 +68,7 @@ def run_acceptance_test(args: argparse.Namespace, deployment: Deployment) -> Ver
 
 def _as_reference(deployment: Deployment) -> AbstractContextManager[None]:
     """Every decoder's reference batches continuously, which is the least work for a host."""
-    changes: dict[str, str | None] = {"DYNAMO_BACKEND": "eager", "ATTENTION": None}
+    changes = {"DYNAMO_BACKEND": "eager", **dict.fromkeys(("ATTENTION", "EMULATOR_COSTS"))}
     if deployment.mode.generates:
         shapes = ("WARMUP_PROMPT_LENS", "WARMUP_NEW_TOKENS", "WARMUP_BATCH_SIZES")
         changes |= dict.fromkeys(("USE_CB", *shapes))
