@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from harness.engines import worker_of
+from vllm_spyre.speculation.drafter import Drafter
 
 
 def drafted_by(model, count=4, **fields):
@@ -38,3 +39,5 @@ def fix_costs(llm, call=1.0, row=0.0, draft=0.01, draft_prefill_token=0.0):
         times.scale, times.kv_token_seconds = 1.0, 0.0
         times.note_decode = lambda positions, seconds: None
     drafter.model.times.prefill_token_seconds = draft_prefill_token
+    drafter._trial_seconds = 0.0
+    drafter.note_step = lambda positions, _: Drafter.note_step(drafter, positions, call)

@@ -33,7 +33,8 @@ from harness.tiny_models import save_decoder
 from harness.vision import chat, picture, save_docling
 from vllm_spyre.config.limits.memory_budget import memory_budget
 from vllm_spyre.sampling.sampler import Sampler
-from vllm_spyre.speculation.acceptance import Acceptance
+from vllm_spyre.speculation.acceptance import Acceptance, HitRate
+from vllm_spyre.speculation.proposer import Text
 
 FLAGS = {"max_model_len": 1024, "max_num_seqs": 8, "max_num_batched_tokens": 128}
 EXACT = {"dtype": "float32", **FLAGS}
@@ -215,8 +216,22 @@ def test_a_model_that_guesses_wrong_is_soon_left_alone(llm):
         mock.patch.object(model, "_guess", lambda draft, row: draft.guess(319, 0.9)),
         model_calls(llm, "run_a_round") as rounds,
     ):
-        generate(llm, [random_tokens(5)], SamplingParams(max_tokens=400, ignore_eos=True, seed=0))
-    assert 0.2 * rounds.call_count < 0.03 * 400
+        params = SamplingParams(max_tokens=150, ignore_eos=True, seed=0)
+        for seed in range(12):
+            generate(llm, [random_tokens(5, seed)], params)
+    assert 0.2 * rounds.call_count < 0.02 * 12 * 150
+
+
+def test_drafting_comes_back_once_guesses_would_hit_again(llm):
+    fix_costs(llm, draft=0.25, draft_prefill_token=0.02)
+    for _ in range(300):
+        drafter_of(llm)._acceptance[True].observe(0.9, HitRate(0, 1, 1), is_hit=False)
+    steps_taken = []
+    for seed in range(12):
+        with drafts_of(llm) as steps:
+            generate(llm, [random_tokens(150, seed)], greedy(200))
+        steps_taken.append(len(steps))
+    assert steps_taken[0] > 190 and steps_taken[-1] < 150
 
 
 def test_a_quote_is_drafted_without_the_model(llm):
@@ -248,6 +263,19 @@ def test_the_models_cache_is_shared_just_where_the_targets_is(llm):
         return calls.call_count
 
     assert [blocks_prefilled(salt) for salt in ("a", "a", "b")] == [5, 1, 5]
+
+
+def test_a_block_that_the_target_has_given_to_another_salt_shares_nothing(llm):
+    drafter, tokens = drafter_of(llm), random_tokens(200)
+
+    def keys(name, cached):
+        drafter.add(Text(name, tokens, 200, 300, cached=cached, first_block=1), 200)
+        keys = drafter._drafts[name].block_keys(192)
+        drafter.remove(name)
+        return keys
+
+    first, again, refilled = keys("first", 0), keys("again", 192), keys("refilled", 0)
+    assert first == again and set(first).isdisjoint(refilled)
 
 
 def test_past_the_models_context_a_request_goes_on_without_it(llm, tiny_llama):
@@ -309,6 +337,12 @@ def test_beside_a_card_it_prefills_and_guesses_during_the_cards_calls(tiny_llama
     assert (during["prefill_a_block", True], during["prefill_a_block", False]) == (5, 0)
     assert during["run_a_round", True] > 2 * during["run_a_round", False]
 
+    # A block that outlasts a decode call cannot run beside it while another text needs drafts.
+    fix_costs(llm, call=1e-6, draft=1e-8, draft_prefill_token=2e-8)
+    with model_calls(llm, "prefill_a_block") as blocks:
+        generate(llm, [random_tokens(5), random_tokens(500, seed=1)], greedy(100))
+    assert blocks.call_count >= 8
+
 
 @pytest.mark.parametrize("fault", ["raises", "hangs"])
 def test_if_the_model_fails_serving_goes_on_and_says_so(tiny_llama, fault):
@@ -340,6 +374,7 @@ def test_a_tokenizer_that_differs_is_refused_with_the_difference(tiny_llama, tmp
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
+        ({"max_model_len": 1}, "must be 64 or more"),
         ({"prompt_lookup_max": 4}, "does not take prompt_lookup_max"),
         ({"draft_sample_method": "probabilistic"}, "does not take draft_sample_method"),
         ({"draft_load_config": {"load_format": "tensorizer"}}, "tensorizer is not supported"),

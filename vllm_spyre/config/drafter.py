@@ -62,6 +62,8 @@ def _resolve(config: Any, asked: Any, target: Flags, machine: Machine) -> Deploy
     model, settings = describe_model(config.hf_config), read_settings(machine.environ)
     if model.takes_images:
         raise ConfigError("it is a vision model. Choose one that takes only text.")
+    if (asked.max_model_len or BLOCK_SIZE) < BLOCK_SIZE:
+        raise ConfigError(f"its max_model_len must be {BLOCK_SIZE} or more.")
     token_bytes = 2 * model.layers * model.kv_heads * model.head_size * DTYPE_BYTES["bfloat16"]
     room = max(KV_BYTES // token_bytes // BLOCK_SIZE, blocks_for(asked.max_model_len or 1))
     length = min(config.max_model_len, room * BLOCK_SIZE)

@@ -23,17 +23,18 @@ class Acceptance:
     """Over all the texts of one kind, greedy or sampled."""
 
     def __init__(self) -> None:
-        self.overall = HitRate(FIRST_RATE, weight=4, memory=200)
+        self.overall = HitRate(FIRST_RATE, weight=16, memory=200)
         self._by_confidence = [HitRate(rate, weight=4, memory=200) for rate in FIRST_RATES]
 
-    def for_a_text(self) -> HitRate:
+    def for_a_text(self, hoped: float | None = None) -> HitRate:
         """A grammar, an adapter or a language may make one text much harder than the others."""
-        return HitRate(self.overall.value, weight=8, memory=32)
+        return HitRate(hoped or self.overall.value, weight=8, memory=32)
 
     def chance(self, confidence: float, own: HitRate) -> float:
         typical = self._by_confidence[bisect(CONFIDENCE_EDGES, confidence)].value
-        # A text's own rate is noisy, so it counts only where it is far below the usual one.
-        return typical * min(1.25 * own.value / max(self.overall.value, 1e-3), 1)
+        # A text's own rate is noisy, so it counts only where it is far from the usual one.
+        usual = max(self.overall.value, 1e-3)
+        return max(typical * min(1.25 * own.value / usual, 1), own.value - usual)
 
     def observe(self, confidence: float, own: HitRate, is_hit: bool) -> None:
         for rate in (self.overall, self._by_confidence[bisect(CONFIDENCE_EDGES, confidence)], own):

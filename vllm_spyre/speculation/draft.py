@@ -11,14 +11,15 @@ from vllm_spyre.speculation.proposer import Text
 class Draft:
     """Guesses stay for as long as the text follows them, whether or not they were sent."""
 
-    def __init__(self, text: Text, known: int, acceptance: Acceptance) -> None:
+    def __init__(self, text: Text, known: int, acceptance: Acceptance, root: int) -> None:
+        """Only texts with the same `root` share blocks."""
         self.text, self._acceptance = text, acceptance
         self.rate = acceptance.for_a_text()
         self.tokens, self.known = text.tokens[:known], known
         self._confidences: list[float] = []  # one for each guess
         self.blocks: list[int] = []
         self.computed = 0  # the tokens whose keys and values are in the blocks
-        self._keys = [text.first_block]
+        self._keys = [root]
 
     @property
     def guesses(self) -> list[int]:
@@ -40,6 +41,9 @@ class Draft:
 
     def chance_of_one_more(self) -> float:
         return (self.chances() or [1.0])[-1] * self.rate.value
+
+    def hope_for(self, rate: float) -> None:
+        self.rate = self._acceptance.for_a_text(rate)
 
     def guess(self, token: int, confidence: float) -> None:
         self.tokens.append(token)

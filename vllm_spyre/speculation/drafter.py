@@ -7,6 +7,7 @@ more tokens than its time would.
 import time
 from collections.abc import Callable
 from functools import cache
+from itertools import count
 from statistics import fmean
 
 from vllm_spyre.speculation.acceptance import Acceptance
@@ -21,16 +22,17 @@ NGRAM_SIZES = 3, 5
 CONFIDENT_NGRAM = 0.9  # a hit rate at which the draft model could add nothing
 PREFILL_MARGIN = 1.5  # a prefill must save this many times its cost, as an answer may end early
 FIRST_ANSWER_LENGTH = 128
-# While guesses miss, this share of the time goes on finding out whether they would hit again,
-PROBE_SHARE = 0.005
-# provided that this rate of acceptance would pay.
-HOPED_RATE = 0.8
+# While guesses miss, this share of the time goes on trials. In a trial, one text is treated as if
+# its guesses had been hitting. If they still miss, that wears off in about TRIAL_STEPS.
+TRIAL_SHARE = 0.01
+TRIAL_RATE = 0.8
+TRIAL_STEPS = 12
 LEAST_CHANCE = 0.05  # of a guess that is made while the card works
 
 
 class Drafter:
     def __init__(self, model: DraftModel, target: CallTimes, overlaps: bool) -> None:
-        """If it `overlaps` with the target, prompts are prefilled only while the target works."""
+        """If it `overlaps` with the target, it can also work during the target's calls."""
         self.model, self.target, self._overlaps = model, target, overlaps
         self._most = target.limits.max_drafts
         self._acceptance = {is_greedy: Acceptance() for is_greedy in (False, True)}
@@ -39,11 +41,18 @@ class Drafter:
         self._sent: dict[Draft, int] = {}  # for each text that is decoding, in its next step
         self._quoting: set[Draft] = set()
         self._answer_length = float(FIRST_ANSWER_LENGTH)
-        self._probe_seconds = 0.0
+        self._trial_seconds = 0.0
         self._is_after_a_decode = False
+        self._roots: dict[int, int] = {}
+        self._new_root = count().__next__
 
     def add(self, text: Text, known: int) -> None:
-        draft = self._drafts[text.id] = Draft(text, known, self._acceptance[text.seed is None])
+        # Texts share our cache only if they share the target's first block, as it was last filled.
+        # So whatever divides the target's cache, as a salt does, divides ours.
+        if not text.cached or text.first_block not in self._roots:
+            self._roots[text.first_block] = self._new_root()
+        acceptance, root = self._acceptance[text.seed is None], self._roots[text.first_block]
+        draft = self._drafts[text.id] = Draft(text, known, acceptance, root)
         self._ngrams[draft] = NgramDrafter(*NGRAM_SIZES, self._most, text.max_len)
 
     def remove(self, text_id: str) -> None:
@@ -60,7 +69,7 @@ class Drafter:
         self._is_after_a_decode = bool(positions)
         if positions:
             self.target.note_decode(positions, seconds)
-            self._probe_seconds += PROBE_SHARE * seconds
+            self._trial_seconds += TRIAL_SHARE * seconds
 
     def propose(self, ids: list[str]) -> dict[str, list[int]]:
         drafts = [self._drafts[text_id] for text_id in ids]
@@ -69,22 +78,20 @@ class Drafter:
         step = self._step_seconds(sum(self._sent.values()))
         served = [draft for draft in drafts if self._wants_guesses(draft)]
         # After a prefill, other prompts may be about to join the batch.
-        may_invest = self._is_after_a_decode
-        if may_invest and not self._overlaps:
-            may_invest = not self._prefill_if_it_pays(served, step)
+        if self._is_after_a_decode:
+            self._begin_a_trial(served, step)
+            self._prefill_if_it_pays(served, step)
         plan = self._plan(ready := [draft for draft in served if draft.lag <= MOST_LAG], step)
         if plan.depth:
             self._guess_while_it_pays(ready, plan, step)
-        elif may_invest:
-            self._probe(served, step)
 
         offers = [self._offer(draft, ngrams[draft]) for draft in drafts]
         counts = drafts_to_send([chances for _, chances in offers], step, plan.tokens_per_second)
         self._sent |= zip(drafts, counts, strict=True)
         return {
-            text_id: tokens[:count]
-            for text_id, (tokens, _), count in zip(ids, offers, counts, strict=True)
-            if count
+            text_id: tokens[:sent]
+            for text_id, (tokens, _), sent in zip(ids, offers, counts, strict=True)
+            if sent
         }
 
     def work_ahead(self, deadline: float, is_over: Callable[[], bool]) -> Draft | None:
@@ -142,11 +149,11 @@ class Drafter:
         round_seconds = self.model.seconds_for_a_round(drafts) if drafts else 0
         return best_plan(*self._batch(drafts), step, round_seconds)
 
-    def _prefill_if_it_pays(self, served: list[Draft], step: StepSeconds) -> bool:
+    def _prefill_if_it_pays(self, served: list[Draft], step: StepSeconds) -> None:
         """One block in a step, so that no stream stalls and no new prompt waits for long."""
-        lagging = [draft for draft in served if draft.lag > MOST_LAG]
+        lagging = [d for d in served if d.lag > MOST_LAG and not self._is_prefilled_free(d, step)]
         if not lagging or not (plan := self._plan(served, step)).depth:
-            return False
+            return
         saved_on_a_token = step(0) / self._texts - 1 / plan.tokens_per_second
 
         def gain(draft: Draft) -> float:
@@ -155,9 +162,13 @@ class Drafter:
             cost = PREFILL_MARGIN * self.model.seconds_to_catch_up(draft)
             return to_come * saved_on_a_token - cost
 
-        if pays := gain(best := max(lagging, key=gain)) > 0:
+        if gain(best := max(lagging, key=gain)) > 0:
             self.model.prefill_a_block(best)
-        return pays
+
+    def _is_prefilled_free(self, draft: Draft, step: StepSeconds) -> bool:
+        """Whether `work_ahead` will find the time for its blocks."""
+        fits = self.model.seconds_for_a_block(draft) < step(0) / 2
+        return self._overlaps and (fits or not self.has_drafts_to_make)
 
     def _guess_while_it_pays(self, ready: list[Draft], plan: Plan, step: StepSeconds) -> None:
         price, rows = plan.tokens_per_second, plan.depth * len(ready)
@@ -178,20 +189,18 @@ class Drafter:
         is_likely = draft.chance_of_one_more() > LEAST_CHANCE
         return is_ready and len(draft.guesses) < wanted and is_likely
 
-    def _probe(self, served: list[Draft], step: StepSeconds) -> None:
-        idle = [draft for draft in served if not draft.guesses and draft.rate.value < HOPED_RATE]
-        if not idle:
+    def _begin_a_trial(self, served: list[Draft], step: StepSeconds) -> None:
+        if not served or self._plan(served, step).depth:
             return
-        draft = min(idle, key=lambda draft: draft.lag)
-        is_ready, model = draft.lag <= MOST_LAG, self.model
-        cost = model.seconds_for_a_round([draft], True) if is_ready else 0
-        cost = cost or model.seconds_for_a_block(draft)
-        if self._probe_seconds < cost:
+        draft = min(served, key=lambda draft: draft.lag)
+        round_seconds = self.model.seconds_for_a_round([draft])
+        wasted = TRIAL_STEPS * (2 * round_seconds + step(1) - step(0))
+        if self._trial_seconds < self.model.seconds_to_catch_up(draft) + wasted:
             return
-        self._probe_seconds = 0.0
-        hoped = [HOPED_RATE] * len(served)
-        if best_plan(self._texts, hoped, self._most, step, model.seconds_for_a_round(served)).depth:
-            model.run_a_round([draft]) if is_ready else model.prefill_a_block(draft)
+        could_pay = best_plan(self._texts, [TRIAL_RATE], self._most, step, round_seconds).depth
+        if could_pay and draft.tokens_left > 2 * TRIAL_STEPS:
+            self._trial_seconds = 0.0
+            draft.hope_for(TRIAL_RATE)
 
     def _offer(self, draft: Draft, quote: list[int]) -> tuple[list[int], list[float]]:
         """The model's guesses or the n-gram's, whichever promise more, with their chances."""

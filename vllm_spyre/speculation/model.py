@@ -115,5 +115,5 @@ def _block_edge(draft: Draft) -> int:
 
 
 def _shareable(draft: Draft) -> list[int]:
-    """No more than the target shared, so that salts divide this cache as they do the target's."""
+    """No more than the target shared, and never the last token, whose logits are needed."""
     return draft.block_keys(min(draft.text.cached, draft.known - 1))

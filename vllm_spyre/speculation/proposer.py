@@ -20,7 +20,7 @@ class Text:
     draw: DrawSettings | None = None
     has_images: bool = False
     cached: int = 0  # the tokens that the target found in its prefix cache
-    first_block: int = 0  # of the target's, which only texts that may share a cache have in common
+    first_block: int = 0  # in the target's cache
 
 
 class Usage(NamedTuple):

@@ -1,6 +1,7 @@
 """Proposes from a draft model. It has a thread of its own, so that it can work while the card does,
 and so that serving can go on if it fails or hangs."""
 
+import atexit
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +21,8 @@ from vllm_spyre.speculation.timing import time_calls
 
 logger = get_logger(__name__)
 
+CLOSING_SECONDS = 3
+
 
 class ModelProposer(Proposer):
     """Only its thread touches the `Drafter`, which gets its jobs in order."""
@@ -31,6 +34,7 @@ class ModelProposer(Proposer):
         self._decoder, self._patience = decoder, patience
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._has_failed = self._overlaps = False
+        self._thread = threading.Thread(target=self._serve, name="drafter", daemon=True)
         self._waited = 0.0
         self._last_step: tuple[list[int], float] = [], 0.0
         self._alone_since: float | None = None  # while it prefills, and no text needs drafts
@@ -47,7 +51,8 @@ class ModelProposer(Proposer):
             1000 * target_times.decode(1 + target_times.limits.max_drafts, 0, 0),
             1000 * own_times.decode(1, 0, 0),
         )
-        threading.Thread(target=self._serve, name="drafter", daemon=True).start()
+        self._thread.start()
+        atexit.register(self.close)  # LLM(...) may never shut its engine down
 
     def add(self, text: Text) -> None:
         self._submit(self._drafter.add, text, len(text.tokens))
@@ -86,7 +91,11 @@ class ModelProposer(Proposer):
         return Usage(model.prefill_seconds, model.decode_seconds, self._waited, self._has_failed)
 
     def close(self) -> None:
-        self._jobs.put(None)
+        """A process aborts if it exits while another thread is inside PyTorch."""
+        atexit.unregister(self.close)
+        if self._thread.is_alive():
+            self._jobs.put(None)
+            self._thread.join(CLOSING_SECONDS)
 
     def _propose(self, ids: list[str], positions: list[int], seconds: float) -> Any:
         self._drafter.note_step(positions, seconds)

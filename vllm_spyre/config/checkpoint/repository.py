@@ -122,7 +122,10 @@ def screen_draft_model(args: EngineArgs) -> None:
     if files := _open(draft, draft.model):
         try:
             if not (file := files.find("config.json")):
-                raise ConfigError("it has no config.json. Give the folder of a whole model.")
+                raise ConfigError(
+                    "no config.json was found. Give the folder of a whole model, or a name that is "
+                    "in the cache or on a hub that can be reached."
+                )
             check_architecture(read_json(file, JsonObject), False)
         except ConfigError as error:
             raise ConfigError(f"The draft model {name}: {error}") from None

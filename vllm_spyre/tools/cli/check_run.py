@@ -33,6 +33,7 @@ REFERENCE_FLAGS = {
     "kv_cache_memory_bytes": None,
     "speculative_config": None,
     "spec_method": None,
+    "spec_model": None,
     "spec_tokens": None,
 }
 
