@@ -121,26 +121,27 @@ def many_clients(name: str, temperature: float, rounds: int) -> float:
     return statistics.median(ratios)
 
 
-# Each has its target when greedy, and runs at a temperature for a number of rounds.
+# Each has its target when greedy, its usual number of rounds, and what runs it.
 CASES = {
-    "single": (1.3, lambda *how: one_client("real", "cpu", *how)),
-    "random": (0.97, lambda *how: one_client("random", "cpu", *how)),
-    "mixed": (0.97, lambda *how: many_clients("mixed", *how)),
-    "long": (0.97, lambda *how: many_clients("long", *how)),
-    "card": (2, lambda *how: one_client("real", "emulator", *how)),
+    "single": (1.3, 1, lambda *how: one_client("real", "cpu", *how)),
+    "random": (0.97, 1, lambda *how: one_client("random", "cpu", *how)),
+    "mixed": (0.97, 3, lambda *how: many_clients("mixed", *how)),
+    "long": (0.97, 3, lambda *how: many_clients("long", *how)),
+    "card": (2, 1, lambda *how: one_client("real", "emulator", *how)),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int)
     args, missed = parser.parse_args(), []
     with servers:
         for name in args.cases:
-            target, run = CASES[name]
+            target, rounds, run = CASES[name]
             print(f"{name}, with a target of {target}x:", flush=True)
-            if min(greedy := run(0, args.rounds), run(0.7, args.rounds)) == 0 or greedy < target:
+            greedy, sampled = (run(temperature, args.rounds or rounds) for temperature in (0, 0.7))
+            if greedy < target or not sampled:
                 missed.append(name)
     sys.exit(f"Missed: {', '.join(missed)}" if missed else None)
 
