@@ -5,9 +5,18 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from vllm_spyre.backend.cpu.processor import unmet_need
+from vllm_spyre.backend.cpu.processor import choose, processor, unmet_need
 
 needs_kernels = pytest.mark.skipif(unmet_need() is not None, reason="the kernels cannot run here")
+
+
+@contextmanager
+def on_processor(chosen):
+    before = processor()
+    try:
+        yield choose(chosen)
+    finally:
+        choose(before)
 
 
 @contextmanager

@@ -39,6 +39,7 @@ def paths(base, tmp_path_factory):
     ("dtype", "weights", "tolerance"),
     [("float32", None, 1e-4), ("bfloat16", None, 0.02), ("bfloat16", "int8", 0.09)],
 )
+@pytest.mark.on_every_host
 def test_each_row_has_its_own_adapter(instruction_set, base, paths, dtype, weights, tolerance):
     config = transformers.AutoConfig.from_pretrained(base)
     deployment = deployment_for(

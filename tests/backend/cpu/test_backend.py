@@ -19,9 +19,9 @@ from harness.reference import (
     reference_model,
 )
 from harness.tiny_models import save_decoder
-from tests.support.kernels import needs_kernels, threads
+from tests.support.kernels import needs_kernels, on_processor, threads
 from vllm_spyre.backend.cpu import compiler, formats, kernel, kernel_cache
-from vllm_spyre.backend.cpu.processor import processor
+from vllm_spyre.backend.cpu.processor import choose, processor
 from vllm_spyre.backend.cpu.program import FusedProgram
 from vllm_spyre.backend.registry import create_backend
 from vllm_spyre.deployment import FP8, Deployment
@@ -54,9 +54,9 @@ def start(folder, mode="continuous", dtype="float16", kv_dtype="float32", **fiel
 
 @pytest.fixture
 def own_processor():
-    """Whatever a test changes in it is undone."""
-    with mock.patch.dict(vars(processor())):
-        yield processor()
+    """Chooses this processor, with some changes. Whatever a test chooses is undone."""
+    with on_processor(processor()):
+        yield lambda **changes: choose(replace(processor(), **changes))
 
 
 @pytest.fixture(scope="module")
@@ -76,8 +76,9 @@ def decoder(tiny_llama):
         ("gpt_bigcode", "float16", {}, False),
     ],
 )
+@pytest.mark.on_every_host
 def test_a_model_matches_transformers(tmp_path, family, dtype, config, planned, own_processor):
-    own_processor.bf16_dots = False  # so that inputs are not rounded
+    own_processor(bf16_dots=False)  # so that inputs are not rounded
     folder = save_decoder(tmp_path, family, getattr(torch, dtype), **config)
     decoder = start(folder, dtype=dtype)
     assert isinstance(decoder._program, FusedProgram) == planned
@@ -109,8 +110,9 @@ def test_static_batches_match_transformers_on_several_threads(tiny_llama):
 
 @needs_kernels
 @pytest.mark.parametrize("weights", [None, "int8"])
+@pytest.mark.on_every_host
 def test_dot_products_stay_close(tmp_path, own_processor, weights):
-    own_processor.bf16_dots = True
+    own_processor(bf16_dots=True)
     folder = save_decoder(tmp_path, "granite", torch.bfloat16, **GRANITE)
     decoder = start(folder, "continuous", *["bfloat16"] * 2, settings=Settings(cpu_weights=weights))
     expected = torch.stack([reference_logprobs(folder, tokens)[-4:] for tokens in SEQUENCES])
@@ -121,13 +123,13 @@ def test_dot_products_stay_close(tmp_path, own_processor, weights):
 
 @needs_kernels
 def test_a_dot_product_that_fails_its_self_test_is_not_used(tmp_path, own_processor, log):
-    own_processor.bf16_dots = True
+    own_processor(bf16_dots=True)
     folder = save_decoder(tmp_path, "granite", torch.bfloat16, **GRANITE)
     pack = formats.Pairs.pack
     with mock.patch.object(formats.Pairs, "pack", lambda *given: pack(*given).roll(2, 1)):
         decoder = start(folder, dtype="bfloat16")
     assert log.text.count("failed its self-test") == 1
-    assert "going without bf16 and VNNI" in log.text
+    assert "going without its special instructions" in log.text
     assert isinstance(decoder._program, FusedProgram)
     assert_matches_transformers(decoder, folder)
 
@@ -144,6 +146,7 @@ def test_kernels_that_do_not_compile_leave_plain_pytorch(tiny_llama, own_process
 
 
 @needs_kernels
+@pytest.mark.on_every_host
 def test_logits_are_the_same_bits_in_any_batch_or_chunk(decoder):
     assert_same_bits_in_any_batch_or_chunk(decoder)
 
@@ -157,6 +160,7 @@ def test_logits_are_the_same_bits_in_any_batch_or_chunk(decoder):
         ("gpt_bigcode", None, "float32", {"hidden_size": 36, "n_inner": 75}),
     ],
 )
+@pytest.mark.on_every_host
 def test_sizes_that_fill_no_vector(tmp_path, family, weights, kv_dtype, config):
     folder = save_decoder(tmp_path, family, intermediate_size=75, **config)
     decoder = start(folder, kv_dtype=kv_dtype, settings=Settings(cpu_weights=weights))
@@ -216,10 +220,10 @@ def test_embeddings_give_the_logits_of_their_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("machine", "need"),
     [
-        (lambda: mock.patch("platform.machine", return_value="s390x"), "Linux on x86-64"),
+        (lambda: mock.patch.dict(sys.modules, llvmlite=None), "the llvmlite package"),
         pytest.param(
-            lambda: mock.patch.dict(vars(processor()), features=frozenset({"avx"})),
-            "a processor with AVX2",
+            lambda: mock.patch("llvmlite.__version__", "0.43.0"),
+            "llvmlite 0.45 or later",
             marks=needs_kernels,
         ),
         pytest.param(
@@ -229,7 +233,7 @@ def test_embeddings_give_the_logits_of_their_tokens(tmp_path):
         ),
     ],
 )
-def test_another_processor_falls_back_and_says_so(tiny_llama, log, machine, need):
+def test_a_host_without_kernels_falls_back_and_says_so(tiny_llama, log, machine, need):
     with machine():
         config = make_config(tiny_llama, "cpu")
     assert log.text.count(f"`eager` back end: the cpu back end needs {need}.") == 1
@@ -237,8 +241,9 @@ def test_another_processor_falls_back_and_says_so(tiny_llama, log, machine, need
     assert (deployment.backend.name, deployment.dtype) == ("eager", "float32")  # and is budgeted so
 
 
+@needs_kernels
 def test_the_fallback_serves(tiny_llama):
-    with mock.patch("platform.machine", return_value="s390x"):
+    with mock.patch("llvmlite.__version__", "0.43.0"):
         llm = make_llm(tiny_llama, "cpu", **SMALL)
     for prompt, output in zip(SEQUENCES, generate(llm, SEQUENCES, greedy(4)), strict=True):
         tokens, steps = list(output.outputs[0].token_ids), output.outputs[0].logprobs

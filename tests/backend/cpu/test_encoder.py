@@ -57,6 +57,7 @@ def start(folder, dtype="float16", weights=None):
     ],
 )
 @torch.no_grad()
+@pytest.mark.on_every_host
 def test_an_encoder_matches_transformers(tmp_path, architecture, config, dtype, weights, tolerance):
     folder = save_encoder(tmp_path, architecture, 320, num_hidden_layers=2, **config)
     encoder = start(tmp_path, dtype, weights)

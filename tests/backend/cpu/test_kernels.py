@@ -23,7 +23,7 @@ from vllm_spyre.backend.eager import paged_attention as torch_paged
 from vllm_spyre.models.loading.quantized import QuantizedMatrix, quantize_module, set_weight
 from vllm_spyre.shapes import BLOCK_SIZE, blocks_for
 
-pytestmark = pytest.mark.usefixtures("instruction_set")
+pytestmark = [pytest.mark.usefixtures("instruction_set"), pytest.mark.on_every_host]
 seeds = st.integers(0, 2**16)
 quick = settings(max_examples=20)
 TEAMS = [Team(threads) for threads in (1, 2, 5)]

@@ -11,7 +11,7 @@ from vllm_spyre.backend.cpu.launch import Team
 from vllm_spyre.backend.cpu.modules import PLAIN_LINEARS, Packer
 from vllm_spyre.backend.cpu.pipeline import KernelPipeline
 from vllm_spyre.backend.cpu.plan import NoKernelError, Plan
-from vllm_spyre.backend.cpu.processor import processor
+from vllm_spyre.backend.cpu.processor import choose, processor
 from vllm_spyre.backend.cpu.program import FusedEncoderProgram, FusedProgram, UnpaddedProgram
 from vllm_spyre.backend.cpu.self_test import failing_kernel
 from vllm_spyre.backend.eager import TORCH_PAGED
@@ -44,14 +44,14 @@ class CpuBackend(EagerBackend):
 
     def _kernels_work(self, model: torch.nn.Module) -> bool:
         failed = failing_kernel(model, self.deployment)
-        if failed and processor().has_dot_products:
+        if failed and (plainer := processor().plainer()):
             logger.warning(
-                "The CPU kernel for %s failed its self-test on %s: going without bf16 and VNNI "
+                "The CPU kernel for %s failed its self-test on %s: going without its special "
                 "instructions, which is slower.",
                 failed,
                 processor().name,
             )
-            processor().forgo_dot_products()
+            choose(plainer)
             failed = failing_kernel(model, self.deployment)
         if failed:
             logger.warning(

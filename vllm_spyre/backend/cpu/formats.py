@@ -22,6 +22,11 @@ def as_bytes(panels: torch.Tensor, dims: int = 1) -> torch.Tensor:
     return panels.contiguous().flatten(dims).view(torch.uint8)
 
 
+def in_words(panels: torch.Tensor) -> torch.Tensor:
+    """From [panels, width, depth] to [panels, words, the elements of each column's word]."""
+    return panels.contiguous().view(torch.int32).mT.contiguous().view(panels.dtype)
+
+
 @dataclass(frozen=True)
 class Format(ABC):
     """It is compiled into a kernel, so its fields say all that tells it from another."""
@@ -108,7 +113,7 @@ class Pairs(Format):
         return self.depth * panel_width() * 2
 
     def pack(self, values: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
-        return as_bytes(values.contiguous().view(torch.int32).mT)
+        return as_bytes(in_words(values))
 
     def multiply(
         self, rows: Rows, height: Value, panel: Pointer, sums: Rows, ahead: Prefetch

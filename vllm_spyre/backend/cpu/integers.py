@@ -13,12 +13,12 @@ import torch
 from torch.nn.functional import pad
 
 from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.dots import dot_bytes, first_sum
-from vllm_spyre.backend.cpu.formats import Format, as_bytes, panel_width
-from vllm_spyre.backend.cpu.ir import FLOAT, I8, I32, Index, Value, Variable
+from vllm_spyre.backend.cpu.formats import Format, as_bytes, in_words, panel_width
+from vllm_spyre.backend.cpu.ir import FLOAT, I8, I32, Index, Value
 from vllm_spyre.backend.cpu.pointers import Pointer, Rows
 from vllm_spyre.backend.cpu.processor import processor
-from vllm_spyre.backend.cpu.tile import Prefetch, heights
+from vllm_spyre.backend.cpu.processors.generic import Operands, Product, Tile
+from vllm_spyre.backend.cpu.tile import Prefetch, heights, words_of
 from vllm_spyre.models.quantization import SMALLEST_GROUP
 from vllm_spyre.shapes import round_up
 
@@ -45,8 +45,7 @@ class Integers(Format):
 
     @property
     def tile_height(self) -> int:
-        """The portable dot product needs more registers."""
-        return processor().tile_height if processor().has_vnni else processor().tile_height * 2 // 3
+        return processor().byte_tile_height
 
     @property
     def panel_bytes(self) -> int:
@@ -76,7 +75,7 @@ class Integers(Format):
         if self.bits == 4:
             low, high = codes.chunk(2, dim=1)
             codes = low | high << 4
-        steps = codes.view(torch.int32).mT.unflatten(1, (-1, self.group // 4))
+        steps = in_words(codes).unflatten(1, (-1, self.group // 4))
         return torch.cat([as_bytes(scales.mT, 2), as_bytes(steps, 2)], dim=2).flatten(1)
 
     def prepare(self, source: Pointer, target: Pointer) -> None:
@@ -95,7 +94,9 @@ class Integers(Format):
                 (place + index * lanes).store(vector.cast("trunc", I8))
             total = ir.across(Value.__add__, reduce(Value.__add__, codes))
             (place + size).view(torch.float32).store(largest * (1 / 127))
-            (place + size + 4).view(torch.int32).store(first_sum(total, self._offset))
+            # What a sum starts from, if the weights go in as they are stored: too high.
+            excess = self._offset if processor().unsigned_weights else 0
+            (place + size + 4).view(torch.int32).store(total * -excess)
 
         whole, rest = divmod(self.depth, size)
         for group in ir.loop(0, whole):
@@ -119,7 +120,7 @@ class Integers(Format):
                 for row, totals in enumerate(tile):
                     scale = (inputs[row] + size).view(torch.float32)[0]
                     for half, total, factor in zip((0, lanes), totals, factors, strict=True):
-                        place, product = sums[row] + half, total.get().cast("sitofp", FLOAT)
+                        place, product = sums[row] + half, total.cast("sitofp", FLOAT)
                         place.store(ir.fma(product, factor * scale, place.load(lanes)))
 
     def read_column(self, panel: Pointer, column: Value, target: Pointer) -> None:
@@ -147,26 +148,23 @@ class Integers(Format):
         codes = (scales + panel_width()).view(torch.uint8)
         return scales, codes + index % self.group // 4 * self._step_bytes
 
-    def _dot(
-        self, inputs: Rows, height: int, codes: Pointer, ahead: Prefetch
-    ) -> list[list[Variable]]:
+    def _dot(self, inputs: Rows, height: int, codes: Pointer, ahead: Prefetch) -> Tile:
         """One group of inputs in each row, times the weights that they meet."""
         lanes, size = processor().lanes, self.input_group
-        firsts = [(inputs[row] + size + 4).view(torch.int32)[0] for row in range(height)]
-        tile = [[Variable(first.spread(lanes)) for _ in range(2)] for first in firsts]
-        for step in ir.loop(0, size // 4):
-            ahead.fetch(step, self._step_bytes, height)
+
+        def weights(step: Index) -> list[Value]:
             words = (codes + step * self._step_bytes).view(torch.int32)
             if self.bits == 4:
-                vectors = [(words.load(lanes) >> shift) & 0x0F0F0F0F for shift in (0, 4)]
-            else:
-                vectors = [(words + half).load(lanes) for half in (0, lanes)]
-            factors = inputs.first + step * 4
-            for row, totals in enumerate(tile):
-                factor = (factors + row * inputs.stride).view(torch.int32)[0].spread(lanes)
-                for total, vector in zip(totals, vectors, strict=True):
-                    total.set(dot_bytes(total.get(), vector, factor, self._offset))
-        return tile
+                return [(words.load(lanes) >> shift) & 0x0F0F0F0F for shift in (0, 4)]
+            return [(words + half).load(lanes) for half in (0, lanes)]
+
+        def prefetch(turn: Value, steps: int) -> None:
+            ahead.fetch(turn, steps * self._step_bytes, height)
+
+        firsts = [(inputs[row] + size + 4).view(torch.int32)[0] for row in range(height)]
+        words = words_of(inputs, torch.int32)
+        operands = Operands(Product.BYTES, size // 4, weights, words, prefetch, self._offset)
+        return processor().accumulate([[first.spread(lanes)] * 2 for first in firsts], operands)
 
 
 def _hadamard(vectors: list[Value]) -> list[Value]:

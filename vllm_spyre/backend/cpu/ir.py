@@ -17,6 +17,18 @@ I8, I16, I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
 ADDRESS, VOID = ir.PointerType(), ir.VoidType()
 Code = ir.Value
 
+
+class _BFloatType(ir.Type):
+    """llvmlite has none. Only instructions that take it need it: elsewhere bf16 is an I16."""
+
+    width = 16
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BFLOAT = _BFloatType()
+
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 builder = _builder.get
 
@@ -32,8 +44,12 @@ class Value:
         return getattr(self.code.type, "count", 1)
 
     @property
+    def element(self) -> ir.Type:
+        return getattr(self.code.type, "element", self.code.type)
+
+    @property
     def is_float(self) -> bool:
-        return getattr(self.code.type, "element", self.code.type) == FLOAT
+        return self.element == FLOAT
 
     def spread(self, lanes: int) -> "Value":
         if lanes == self.lanes:
@@ -45,18 +61,21 @@ class Value:
     def lane(self, index: int) -> "Value":
         return Value(builder().extract_element(self.code, I32(index)))
 
-    def shuffle(self, order: list[int]) -> "Value":
+    def shuffle(self, order: list[int], more: "Value | None" = None) -> "Value":
+        """The lanes of `more` are numbered on from its own."""
         mask = ir.Constant(ir.VectorType(I32, len(order)), order)
-        return Value(builder().shuffle_vector(self.code, self.code, mask))
+        return Value(builder().shuffle_vector(self.code, (self if more is None else more).code, mask))
+
+    def parts(self, lanes: int) -> list["Value"]:
+        return [self.shuffle([*range(at, at + lanes)]) for at in range(0, self.lanes, lanes)]
 
     def cast(self, how: str, element: ir.Type) -> "Value":
         """`how` is one of LLVM's conversions, such as zext or bitcast."""
         return Value(getattr(builder(), how)(self.code, vector(element, self.lanes)))
 
     def view(self, element: ir.Type) -> "Value":
-        """The same bits, as more or fewer lanes of another type."""
-        own = getattr(self.code.type, "element", self.code.type)
-        lanes = self.lanes * getattr(own, "width", 32) // getattr(element, "width", 32)
+        """The same bytes in memory, as more or fewer lanes of another type."""
+        lanes = self.lanes * getattr(self.element, "width", 32) // getattr(element, "width", 32)
         return Value(builder().bitcast(self.code, vector(element, lanes)))
 
     def _apply(self, for_ints: str, for_floats: str, other: "Operand") -> "Value":
@@ -77,6 +96,7 @@ class Value:
     __or__ = partialmethod(_apply, "or_", "")
     __lshift__ = partialmethod(_apply, "shl", "")
     __rshift__ = partialmethod(_apply, "lshr", "")
+    signed_shift = partialmethod(_apply, "ashr", "")
     __lt__ = partialmethod(_compare, "<")
     __gt__ = partialmethod(_compare, ">")
     __ge__ = partialmethod(_compare, ">=")
@@ -122,11 +142,21 @@ def constants(numbers: list[int] | list[float]) -> Value:
     return Value(ir.Constant(ir.VectorType(element, len(numbers)), numbers))
 
 
+def joined(values: list[Value]) -> Value:
+    """The lanes of all of these in a row. Their count is a power of two."""
+    if len(values) == 1:
+        return values[0]
+    first, second = joined(values[: len(values) // 2]), joined(values[len(values) // 2 :])
+    if first.lanes == 1:
+        return Value(builder().insert_element(first.spread(2).code, second.code, I32(1)))
+    return first.shuffle([*range(2 * first.lanes)], second)
+
+
 def _alike(*operands: Operand) -> list[ir.Value]:
     """Give every operand the type of the widest."""
     values = [operand for operand in operands if isinstance(operand, Value)]
     widest = max(values or [value_of(operands[0])], key=lambda value: value.lanes)
-    element = getattr(widest.code.type, "element", widest.code.type)
+    element = widest.element
     return [
         (each if isinstance(each, Value) else Value(element(each))).spread(widest.lanes).code
         for each in operands
@@ -157,7 +187,8 @@ def float_intrinsic(name: str, *operands: Operand) -> Value:
 
 
 def fma(left: Operand, right: Operand, addend: Operand) -> Value:
-    return float_intrinsic("fma", left, right, addend)
+    """One rounding, on any processor that can fuse the two."""
+    return float_intrinsic("fmuladd", left, right, addend)
 
 
 def select(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
@@ -185,6 +216,11 @@ def across(combine: Callable[[Value, Value], Value], value: Value) -> Value:
 
 def nearest_integer(value: Value) -> Value:
     return float_intrinsic("nearbyint", value).cast("fptosi", I32)
+
+
+def round_off(bits: Value, dropped: int) -> Value:
+    """Drops so many bits, rounding to the nearest and ties to even."""
+    return (bits + ((bits >> dropped) & 1) + (2 ** (dropped - 1) - 1)) >> dropped
 
 
 def exp(power: Value) -> Value:

@@ -17,9 +17,9 @@ from vllm_spyre.backend.cpu import ir
 from vllm_spyre.backend.cpu.compiler import compiled
 from vllm_spyre.backend.cpu.ir import Index, Value, Variable, builder
 from vllm_spyre.backend.cpu.pointers import Pointer, Rows
+from vllm_spyre.backend.cpu.processor import processor
 
 COUNTER_WORDS = 16  # two counters for each step, on cache lines of their own
-SPINS = 4000  # about 100 microseconds: longer than a task, unless its thread has lost its core
 NAP_MICROSECONDS = 20
 
 
@@ -79,11 +79,12 @@ class Job:
 
 
 def wait_for(counter: Pointer, count: Index) -> None:
+    """It spins for longer than a task takes, unless that task's thread has lost its core."""
     spins = Variable(0)
     with ir.until(lambda: _peek(counter) >= count):
-        ir.call("llvm.x86.sse2.pause", ir.VOID)
+        processor().pause()
         spins.set(spins.get() + 1)
-        with ir.when(spins.get() > SPINS):
+        with ir.when(spins.get() > processor().spins):
             ir.call("usleep", ir.I32, ir.I32(NAP_MICROSECONDS))
 
 

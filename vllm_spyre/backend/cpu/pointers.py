@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.ir import FLOAT, HALF, I8, I16, I32, INT, Index, Value, builder
+from vllm_spyre.backend.cpu.ir import FLOAT, I8, I16, I32, INT, Index, Value, builder
 from vllm_spyre.backend.cpu.processor import processor
 
 _STORED_AS = {
@@ -14,7 +14,7 @@ _STORED_AS = {
     torch.int32: I32,
     torch.uint8: I8,
     torch.float32: FLOAT,
-    torch.float16: HALF,
+    torch.float16: I16,
     torch.bfloat16: I16,
     torch.float8_e4m3fn: I8,
 }
@@ -64,7 +64,7 @@ class Pointer:
 
     def store_alternate(self, value: Value) -> None:
         """Into every other 16-bit element. Those between are not touched."""
-        spaced = _narrow(value, self.dtype).cast("zext", I32).view(I16)
+        spaced = _narrow(value, self.dtype).shuffle([lane // 2 for lane in range(2 * value.lanes)])
         mask = ir.constants([0, 1] * value.lanes) < 1
         name = f"llvm.masked.store.v{spaced.lanes}i16.p0"
         ir.call(name, ir.VOID, spaced.code, self.code, I32(1), mask.code)
@@ -77,8 +77,8 @@ class Pointer:
             builder().store(runs.lane(lane).code, (self + lane * stride).code, align=1)
 
     def prefetch(self, read_once: bool) -> None:
-        """Into the L2 cache. What is read once comes faster past the caches, on AMD's cores."""
-        passing = read_once and processor().name.startswith("znver")
+        """Into the L2 cache, or past the caches."""
+        passing = read_once and processor().streams_past_caches
         for_reading, locality, as_data = I32(0), I32(0 if passing else 2), I32(1)
         ir.call("llvm.prefetch.p0", ir.VOID, self.code, for_reading, locality, as_data)
 
@@ -104,7 +104,7 @@ class Rows:
 
 def _widen(stored: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.float16:
-        return stored.cast("fpext", FLOAT)
+        return processor().from_fp16(stored)
     if dtype == torch.bfloat16:
         return (stored.cast("zext", I32) << 16).cast("bitcast", FLOAT)
     if dtype == torch.float8_e4m3fn:
@@ -115,7 +115,7 @@ def _widen(stored: Value, dtype: torch.dtype) -> Value:
 def fp8_over_256(stored: Value) -> Value:
     """That is what the bits mean, once they are moved into an fp16's fields. NaN is lost."""
     bits = (stored.cast("sext", I16) << 7) & ~0x4000
-    return bits.cast("bitcast", HALF).cast("fpext", FLOAT)
+    return processor().from_fp16(bits, is_finite=True)
 
 
 def _narrow(value: Value, dtype: torch.dtype) -> Value:
@@ -125,18 +125,12 @@ def _narrow(value: Value, dtype: torch.dtype) -> Value:
     largest = torch.finfo(dtype).max
     value = ir.minimum(ir.maximum(value, -largest), largest)
     if dtype == torch.float16:
-        return value.cast("fptrunc", HALF)
-    if dtype == torch.bfloat16 and value.lanes == 16 and "avx512bf16" in processor().features:
-        return ir.call("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.vector(I16, 16), value.code)
-    bits = value.cast("bitcast", I32)
+        return processor().to_fp16(value)
     if dtype == torch.bfloat16:
-        return _round_off(bits, 16).cast("trunc", I16)
+        return processor().to_bf16(value)
+    bits = value.cast("bitcast", I32)
     size = ir.float_intrinsic("fabs", value)
-    normal = _round_off(size.cast("bitcast", I32), 20) - ((127 - 7) << 3)
+    normal = ir.round_off(size.cast("bitcast", I32), 20) - ((127 - 7) << 3)
     subnormal = ir.nearest_integer(size * 2.0**9)
     code = ir.select(size >= 0.0, ir.select(size < 2.0**-6, subnormal, normal), 0x7F)  # or NaN
     return (code | (bits >> 24) & 0x80).cast("trunc", I8)
-
-
-def _round_off(bits: Value, dropped: int) -> Value:
-    return (bits + ((bits >> dropped) & 1) + (2 ** (dropped - 1) - 1)) >> dropped

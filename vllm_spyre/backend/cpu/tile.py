@@ -5,20 +5,18 @@ bf16, it is stored in pairs, as [depth / 2, width, 2]. Each sum adds its terms i
 many rows there are, so a token's result never depends on its batch.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from math import gcd
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 
 from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.dots import dot_pairs, halves
-from vllm_spyre.backend.cpu.ir import Index, Value, Variable
+from vllm_spyre.backend.cpu.ir import Index, Value
 from vllm_spyre.backend.cpu.pointers import Pointer, Rows
 from vllm_spyre.backend.cpu.processor import processor
+from vllm_spyre.backend.cpu.processors.generic import Operands, Product, Tile
 
 CACHE_LINE = 64
-UNROLLED_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,8 @@ class InterleavedPanel(Panel):
     """Of bf16 numbers. The two vectors' lanes alternate, so that a shift and a mask widen them."""
 
     def row(self, index: Index) -> list[Value]:
-        return halves((self.start + index * self.width).view(torch.int32).load(processor().lanes))
+        pairs = (self.start + index * self.width).view(torch.int32)
+        return processor().halves(pairs.load(processor().lanes))
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Prefetch:
     def fetch(self, step: Value, size: int, height: int) -> None:
         """Keep up with a tile that reads `size` bytes in each step."""
         place = self.after(step * size).start
-        for line in range(0, size, CACHE_LINE):
+        for line in range(0, size, processor().cache_line):
             (place + line).prefetch(read_once=height < processor().tile_height * 3 // 4)
 
 
@@ -80,51 +79,45 @@ def multiply(
     """sums = rows @ panel, for up to a tile of rows. `height` is a multiple of `multiple`."""
     lanes = processor().lanes
     zeros = ir.constants([0.0] * lanes)
-    add_products = _add_pairs if rows.first.dtype == torch.bfloat16 else _add_floats
     for fixed in heights(height, processor().tile_height, multiple):
         places = [[sums[row] + at for at in range(0, panel.width, lanes)] for row in range(fixed)]
-        tile = [[Variable(p.load(lanes) if accumulate else zeros) for p in r] for r in places]
-        add_products(tile, rows, panel, ahead)
+        tile = [[place.load(lanes) if accumulate else zeros for place in row] for row in places]
+        if rows.first.dtype == torch.bfloat16:
+            tile = _add_pairs(tile, rows, panel, ahead)
+        else:
+            tile = processor().accumulate(tile, _operands(Product.FLOATS, rows, panel, ahead, fixed))
         for row_places, totals in zip(places, tile, strict=True):
             for place, total in zip(row_places, totals, strict=True):
-                place.store(total.get())
+                place.store(total)
 
 
-def _add_floats(
-    tile: list[list[Variable]], rows: Rows, panel: Panel, ahead: Prefetch | None
-) -> None:
-    # With few rows, a loop's own counting and prefetching would take as long as its products.
-    steps = gcd(panel.depth, UNROLLED_STEPS) if isinstance(panel.depth, int) else 1
-    for turn in ir.loop(0, panel.depth // steps):
+def words_of(rows: Rows, dtype: torch.dtype) -> Callable[[int, Index, int], Value]:
+    """Reads rows as words of 32 bits."""
+    return lambda row, step, count: (rows[row].view(dtype) + step).load(count)
+
+
+def _operands(
+    product: Product, rows: Rows, panel: Panel, ahead: Prefetch | None, height: int
+) -> Operands:
+    def prefetch(turn: Value, steps: int) -> None:
         if ahead:
-            ahead.fetch(turn, steps * panel.width * panel.start.dtype.itemsize, len(tile))
-        part = replace(panel, start=panel.start + turn * (steps * panel.width))
-        inputs = rows.from_(0, turn * steps)
-        for index in range(steps):
-            vectors = part.row(index)
-            for row, totals in enumerate(tile):
-                factor = inputs[row][index]
-                for total, vector in zip(totals, vectors, strict=True):
-                    total.set(ir.fma(factor, vector, total.get()))
+            ahead.fetch(turn, steps * panel.width * panel.start.dtype.itemsize, height)
+
+    words = words_of(rows, torch.int32 if product is Product.PAIRS else torch.float32)
+    return Operands(product, panel.depth, panel.row, words, prefetch)
 
 
-def _add_pairs(
-    tile: list[list[Variable]], rows: Rows, panel: Panel, ahead: Prefetch | None
-) -> None:
+def _add_pairs(tile: Tile, rows: Rows, panel: Panel, ahead: Prefetch | None) -> Tile:
     pairs = Panel(panel.start.view(torch.int32), panel.depth // 2, panel.width)
-
-    def add(index: Value, vectors: list[Value]) -> None:
-        factors = rows.first + index * 2
-        for row, totals in enumerate(tile):
-            factor = (factors + row * rows.stride).view(torch.int32)[0].spread(processor().lanes)
-            for total, vector in zip(totals, vectors, strict=True):
-                total.set(dot_pairs(total.get(), vector, factor))
-
-    for index in ir.loop(0, pairs.depth):
-        if ahead:
-            ahead.fetch(index, 4 * panel.width, len(tile))
-        add(index, pairs.row(index))
-    if isinstance(panel.depth, Value):
-        with ir.when(panel.depth % 2 > 0):  # the other half of the last pair may be junk
-            last = panel.depth // 2
-            add(last, [vector & 0xFFFF for vector in pairs.row(last)])
+    operands = _operands(Product.PAIRS, rows, pairs, ahead, len(tile))
+    tile = processor().accumulate(tile, operands)
+    if isinstance(panel.depth, int):
+        return tile
+    first_half = -65536 if processor().is_big_endian else 0xFFFF  # the other may be junk
+    odd_one = Operands(
+        Product.PAIRS,
+        panel.depth % 2,
+        weights=lambda _: [vector & first_half for vector in pairs.row(pairs.depth)],
+        inputs=lambda row, _, count: operands.inputs(row, pairs.depth, count),
+    )
+    return processor().accumulate(tile, odd_one)
