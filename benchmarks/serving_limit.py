@@ -91,8 +91,8 @@ def _linear(outputs: int, inputs: int) -> torch.nn.Linear:
 
 
 def _packed(layer: torch.nn.Linear) -> torch.nn.Module:
-    from vllm_spyre.backend.cpu.modules import PackedLinear
-    from vllm_spyre.backend.cpu.weights import Arena, PackedWeights
+    from vllm_spyre.backend.cpu.kernels.weights import Arena, PackedWeights
+    from vllm_spyre.backend.cpu.lowering.modules import PackedLinear
 
     return PackedLinear(PackedWeights([layer], Arena()))
 

@@ -177,7 +177,7 @@ def test_the_tests_mirror_the_packages():
     def packages(root):
         return {path.parent.name for path in root.glob("*/__init__.py")}
 
-    assert packages(TESTS) == packages(PACKAGE) | {"e2e", "graphs", "hosts", "released", "support"}
+    assert packages(TESTS) == packages(PACKAGE) | {"e2e", "graphs", "released", "support"}
 
 
 def test_the_units_of_work_exist():

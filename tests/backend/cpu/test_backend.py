@@ -20,7 +20,8 @@ from harness.reference import (
 )
 from harness.tiny_models import save_decoder
 from tests.support.kernels import needs_kernels, on_processor, threads
-from vllm_spyre.backend.cpu import compiler, formats, kernel, kernel_cache
+from vllm_spyre.backend.cpu.kernels import formats
+from vllm_spyre.backend.cpu.lang import compiler, kernel, kernel_cache
 from vllm_spyre.backend.cpu.processor import choose, processor
 from vllm_spyre.backend.cpu.program import FusedProgram
 from vllm_spyre.backend.registry import create_backend

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from vllm_spyre.backend.cpu.kernel_cache import cache_folder, read, save
+from vllm_spyre.backend.cpu.lang.kernel_cache import cache_folder, read, save
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
 STRANGER, US = 54321, 12345

@@ -12,13 +12,13 @@ from torch import nn
 
 from tests.support.kernels import threads
 from vllm_spyre.backend.cpu import paged_attention as cpu_paged
-from vllm_spyre.backend.cpu import rowwise
-from vllm_spyre.backend.cpu.activations import KernelActivation, swap_activations
-from vllm_spyre.backend.cpu.launch import Launch, Steps, Team, run_step
-from vllm_spyre.backend.cpu.linear import Activation
-from vllm_spyre.backend.cpu.modules import PackedLinear
+from vllm_spyre.backend.cpu.kernels import rowwise
+from vllm_spyre.backend.cpu.kernels.activations import KernelActivation, swap_activations
+from vllm_spyre.backend.cpu.kernels.linear import Activation
+from vllm_spyre.backend.cpu.kernels.weights import Arena, PackedWeights
+from vllm_spyre.backend.cpu.lang.launch import Launch, Steps, Team, run_step
+from vllm_spyre.backend.cpu.lowering.modules import PackedLinear
 from vllm_spyre.backend.cpu.processor import processor
-from vllm_spyre.backend.cpu.weights import Arena, PackedWeights
 from vllm_spyre.backend.eager import paged_attention as torch_paged
 from vllm_spyre.models.loading.quantized import QuantizedMatrix, quantize_module, set_weight
 from vllm_spyre.shapes import BLOCK_SIZE, blocks_for

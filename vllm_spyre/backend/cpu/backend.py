@@ -3,14 +3,14 @@
 import torch
 
 from vllm_spyre.backend.cpu import CPU_PAGED, HEAD_MULTIPLE
-from vllm_spyre.backend.cpu.activations import swap_activations
-from vllm_spyre.backend.cpu.encoder import EncoderPipeline, EncoderPlan
-from vllm_spyre.backend.cpu.fusion import Fusion
-from vllm_spyre.backend.cpu.fx_graph import trace
-from vllm_spyre.backend.cpu.launch import Team
-from vllm_spyre.backend.cpu.modules import PLAIN_LINEARS, Packer
-from vllm_spyre.backend.cpu.pipeline import KernelPipeline
-from vllm_spyre.backend.cpu.plan import NoKernelError, Plan
+from vllm_spyre.backend.cpu.kernels.activations import swap_activations
+from vllm_spyre.backend.cpu.lang.launch import Team
+from vllm_spyre.backend.cpu.lowering.encoder import EncoderPipeline, EncoderPlan
+from vllm_spyre.backend.cpu.lowering.fusion import Fusion
+from vllm_spyre.backend.cpu.lowering.fx_graph import trace
+from vllm_spyre.backend.cpu.lowering.modules import PLAIN_LINEARS, Packer
+from vllm_spyre.backend.cpu.lowering.pipeline import KernelPipeline
+from vllm_spyre.backend.cpu.lowering.plan import NoKernelError, Plan
 from vllm_spyre.backend.cpu.processor import choose, processor
 from vllm_spyre.backend.cpu.program import FusedEncoderProgram, FusedProgram, UnpaddedProgram
 from vllm_spyre.backend.cpu.self_test import failing_kernel

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from fms.modules.attention import register_attention_op
 
-from vllm_spyre.backend.cpu import CPU_PAGED, HEAD_MULTIPLE, attention, kv_cache
-from vllm_spyre.backend.cpu.launch import run_step
+from vllm_spyre.backend.cpu import CPU_PAGED, HEAD_MULTIPLE
+from vllm_spyre.backend.cpu.kernels import attention, kv_cache
+from vllm_spyre.backend.cpu.lang.launch import run_step
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.shapes import BLOCK_SIZE
 

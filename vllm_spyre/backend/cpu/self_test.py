@@ -11,14 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from vllm_spyre.backend.cpu import CPU_PAGED, attention, kv_cache, rowwise
-from vllm_spyre.backend.cpu.activations import KernelActivation
-from vllm_spyre.backend.cpu.adapters import PackedAdapters
-from vllm_spyre.backend.cpu.formats import Pairs
-from vllm_spyre.backend.cpu.launch import Launch, Steps, run_step
-from vllm_spyre.backend.cpu.linear import Activation
-from vllm_spyre.backend.cpu.modules import PLAIN_LINEARS, PackedEmbedding
-from vllm_spyre.backend.cpu.weights import Arena, Layer, PackedWeights, format_of
+from vllm_spyre.backend.cpu import CPU_PAGED
+from vllm_spyre.backend.cpu.kernels import attention, kv_cache, rowwise
+from vllm_spyre.backend.cpu.kernels.activations import KernelActivation
+from vllm_spyre.backend.cpu.kernels.adapters import PackedAdapters
+from vllm_spyre.backend.cpu.kernels.formats import Pairs
+from vllm_spyre.backend.cpu.kernels.linear import Activation
+from vllm_spyre.backend.cpu.kernels.weights import Arena, Layer, PackedWeights, format_of
+from vllm_spyre.backend.cpu.lang.launch import Launch, Steps, run_step
+from vllm_spyre.backend.cpu.lowering.modules import PLAIN_LINEARS, PackedEmbedding
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.log import get_logger
 from vllm_spyre.models.loading.lora import Factors

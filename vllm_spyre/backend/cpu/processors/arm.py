@@ -6,8 +6,8 @@ words of two columns' weights.
 
 from llvmlite.ir import Type
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.ir import I8, Value, Variable
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.ir import I8, Value, Variable
 from vllm_spyre.backend.cpu.processors.generic import (
     Capabilities,
     NativeHalves,

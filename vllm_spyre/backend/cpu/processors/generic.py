@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from llvmlite import binding
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.ir import FLOAT, I8, I16, I32, Index, Value, Variable
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.ir import FLOAT, I8, I16, I32, Index, Value, Variable
 
 Tile = list[list[Value]]  # sums: for each row, a vector or two
 

@@ -6,8 +6,8 @@ registers to one: a word of four rows' inputs, times a word of four columns' wei
 
 from llvmlite.ir import IntType, LiteralStructType
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.ir import FLOAT, I8, I16, I32, Value, Variable
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.ir import FLOAT, I8, I16, I32, Value, Variable
 from vllm_spyre.backend.cpu.processors.generic import (
     Capabilities,
     NativeHalves,
@@ -52,7 +52,10 @@ class Power10(NativeHalves):
         bands = [[min(top + row, last) for row in range(SIDE)] for top in range(0, last + 1, SIDE)]
         registers = [_registers(vectors) for vectors in tile]
         accumulators = [
-            [Variable(_assemble(column)) for column in zip(*(registers[r] for r in band), strict=True)]
+            [
+                Variable(_assemble(column))
+                for column in zip(*(registers[r] for r in band), strict=True)
+            ]
             for band in bands
         ]
         instruction = f"llvm.ppc.mma.{OUTER_PRODUCTS[operands.product]}"

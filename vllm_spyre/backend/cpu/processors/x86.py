@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from llvmlite import binding
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.ir import I8, I16, I32, Value
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.ir import I8, I16, I32, Value
 from vllm_spyre.backend.cpu.processors.generic import Capabilities, NativeHalves, Processor
 
 DOT_PRODUCTS = ("avx512bf16", "avx512vnni", "avxvnni")

@@ -1,7 +1,7 @@
 """IBM z15 and later, with the vector facility. It is big-endian, and has no fp16."""
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.ir import I8, I16, Value
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.ir import I8, I16, Value
 from vllm_spyre.backend.cpu.processors.generic import (
     Capabilities,
     Operands,
@@ -30,7 +30,10 @@ def _dot_bytes(total: Value, weights: Value, inputs: Value) -> Value:
     """Even bytes and then odd ones multiply into 16 bits, which hold two such products."""
     factors, halfwords = (weights.view(I8).code, inputs.view(I8).code), ir.vector(I16, 8)
     evens = ir.call("llvm.s390.vmeb", halfwords, *factors)
-    twos, ones = ir.call("llvm.s390.vmaob", halfwords, *factors, evens.code), Value(I16(1)).spread(8)
+    twos, ones = (
+        ir.call("llvm.s390.vmaob", halfwords, *factors, evens.code),
+        Value(I16(1)).spread(8),
+    )
     for name in ("llvm.s390.vmaeh", "llvm.s390.vmaoh"):
         total = ir.call(name, total.code.type, twos.code, ones.code, total.code)
     return total

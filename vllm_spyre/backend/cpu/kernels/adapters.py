@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.ir import Value, Variable
-from vllm_spyre.backend.cpu.kernel import Field, Job, Step, kernel
-from vllm_spyre.backend.cpu.pointers import Pointer, Rows
+from vllm_spyre.backend.cpu.kernels.tile import CACHE_LINE, Panel, Prefetch, multiply
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.ir import Value, Variable
+from vllm_spyre.backend.cpu.lang.kernel import Field, Job, Step, kernel
+from vllm_spyre.backend.cpu.lang.pointers import Pointer, Rows
 from vllm_spyre.backend.cpu.processor import processor
-from vllm_spyre.backend.cpu.tile import CACHE_LINE, Panel, Prefetch, multiply
 from vllm_spyre.models.loading.lora import Factors
 from vllm_spyre.shapes import round_up
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm_spyre.backend.cpu import kv_cache
-from vllm_spyre.backend.cpu.adapters import PackedAdapters
-from vllm_spyre.backend.cpu.fusion import Fusion
-from vllm_spyre.backend.cpu.launch import Launch, Steps, Team
-from vllm_spyre.backend.cpu.linear import Activation, row_stride
-from vllm_spyre.backend.cpu.modules import Packer
-from vllm_spyre.backend.cpu.plan import Adapters, Buffer, Cache, Columns, Layers, Plan
+from vllm_spyre.backend.cpu.kernels import kv_cache
+from vllm_spyre.backend.cpu.kernels.adapters import PackedAdapters
+from vllm_spyre.backend.cpu.kernels.linear import Activation, row_stride
+from vllm_spyre.backend.cpu.lang.launch import Launch, Steps, Team
+from vllm_spyre.backend.cpu.lowering.fusion import Fusion
+from vllm_spyre.backend.cpu.lowering.modules import Packer
+from vllm_spyre.backend.cpu.lowering.plan import Adapters, Buffer, Cache, Columns, Layers, Plan
 from vllm_spyre.backend.inputs import PagedInputs
 from vllm_spyre.backend.program import Resources
 from vllm_spyre.backend.workspace import Workspace

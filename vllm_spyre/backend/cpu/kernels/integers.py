@@ -12,13 +12,13 @@ from functools import reduce
 import torch
 from torch.nn.functional import pad
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.formats import Format, as_bytes, in_words, panel_width
-from vllm_spyre.backend.cpu.ir import FLOAT, I8, I32, Index, Value
-from vllm_spyre.backend.cpu.pointers import Pointer, Rows
+from vllm_spyre.backend.cpu.kernels.formats import Format, as_bytes, in_words, panel_width
+from vllm_spyre.backend.cpu.kernels.tile import Prefetch, heights, words_of
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.ir import FLOAT, I8, I32, Index, Value
+from vllm_spyre.backend.cpu.lang.pointers import Pointer, Rows
 from vllm_spyre.backend.cpu.processor import processor
 from vllm_spyre.backend.cpu.processors.generic import Operands, Product, Tile
-from vllm_spyre.backend.cpu.tile import Prefetch, heights, words_of
 from vllm_spyre.models.quantization import SMALLEST_GROUP
 from vllm_spyre.shapes import round_up
 

@@ -7,12 +7,13 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.hosts.loops import assembly_of_a_linear, inner_loop, products
-from tests.hosts.table import HOSTS, TRIPLES
+from tests.support.hosts.loops import assembly_of_a_linear, inner_loop, products
+from tests.support.hosts.table import HOSTS, TRIPLES
 from tests.support.kernels import needs_kernels, on_processor
-from vllm_spyre.backend.cpu import compiler, kernel, self_test
-from vllm_spyre.backend.cpu.launch import Launch
-from vllm_spyre.backend.cpu.linear import Activation
+from vllm_spyre.backend.cpu import self_test
+from vllm_spyre.backend.cpu.kernels.linear import Activation
+from vllm_spyre.backend.cpu.lang import compiler, kernel
+from vllm_spyre.backend.cpu.lang.launch import Launch
 from vllm_spyre.backend.cpu.processors import detect
 from vllm_spyre.backend.cpu.processors.generic import Capabilities, Processor
 from vllm_spyre.models.loading.quantized import quantize_module
@@ -48,7 +49,7 @@ def test_every_kernel_compiles(name):
         list(self_test._rowwise())
         list(self_test._attention(torch.float16))
         list(self_test._both_ways(torch.bfloat16))
-    sources = "".join(map(Path.read_text, Path(kernel.__file__).parent.glob("*.py")))
+    sources = "".join(map(Path.read_text, Path(kernel.__file__).parents[1].rglob("*.py")))
     assert compiled == set(re.findall(r"^@kernel\ndef (\w+)", sources, re.MULTILINE))
 
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.ir import Index, Value
-from vllm_spyre.backend.cpu.pointers import Pointer, Rows
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.ir import Index, Value
+from vllm_spyre.backend.cpu.lang.pointers import Pointer, Rows
 from vllm_spyre.backend.cpu.processor import processor
 from vllm_spyre.backend.cpu.processors.generic import Operands, Product, Tile
 
@@ -85,7 +85,9 @@ def multiply(
         if rows.first.dtype == torch.bfloat16:
             tile = _add_pairs(tile, rows, panel, ahead)
         else:
-            tile = processor().accumulate(tile, _operands(Product.FLOATS, rows, panel, ahead, fixed))
+            tile = processor().accumulate(
+                tile, _operands(Product.FLOATS, rows, panel, ahead, fixed)
+            )
         for row_places, totals in zip(places, tile, strict=True):
             for place, total in zip(row_places, totals, strict=True):
                 place.store(total)

@@ -7,12 +7,12 @@ from typing import Any
 from fms.modules.layernorm import LayerNormParameterized
 from torch import fx, nn
 
-from vllm_spyre.backend.cpu import attention, kv_cache, rowwise
-from vllm_spyre.backend.cpu.linear import Activation
-from vllm_spyre.backend.cpu.modules import PLAIN_LINEARS
-from vllm_spyre.backend.cpu.plan import Cache, Columns, Layers, NoKernelError, Plan
+from vllm_spyre.backend.cpu.kernels import attention, kv_cache, rowwise
+from vllm_spyre.backend.cpu.kernels.linear import Activation
+from vllm_spyre.backend.cpu.kernels.weights import format_of
+from vllm_spyre.backend.cpu.lowering.modules import PLAIN_LINEARS
+from vllm_spyre.backend.cpu.lowering.plan import Cache, Columns, Layers, NoKernelError, Plan
 from vllm_spyre.backend.cpu.processor import processor
-from vllm_spyre.backend.cpu.weights import format_of
 
 
 class Fusion(Plan):

@@ -1,4 +1,4 @@
-"""pytest -p tests.hosts.plugin --on HOST --roots FOLDER: every kernel runs under qemu.
+"""pytest -p tests.support.hosts.plugin --on HOST --roots FOLDER: every kernel runs under qemu.
 
 `.ci/hosts` makes the folder, which has a Debian for each kind of machine.
 """
@@ -11,10 +11,11 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.hosts.remote import Guest
-from tests.hosts.table import HOSTS
-from vllm_spyre.backend.cpu import compiler, formats, integers
-from vllm_spyre.backend.cpu.launch import Launch
+from tests.support.hosts.remote import Guest
+from tests.support.hosts.table import HOSTS
+from vllm_spyre.backend.cpu.kernels import formats, integers
+from vllm_spyre.backend.cpu.lang import compiler
+from vllm_spyre.backend.cpu.lang.launch import Launch
 from vllm_spyre.backend.cpu.processor import choose
 from vllm_spyre.backend.cpu.processors import AT_HWCAP, AT_HWCAP2, detect, z
 from vllm_spyre.backend.cpu.processors.generic import Capabilities

@@ -1,6 +1,6 @@
 """Reads the inner loop of each host's linear layers, since qemu says nothing of speed.
 
-    python -m tests.hosts.loops [--mca llvm-mca]
+    python -m tests.support.hosts.loops [--mca llvm-mca]
 
 It fails unless the loop uses the intended instructions, spills nothing, and by llvm-mca's model
 takes those instructions at 70% or more of the rate that they reach alone.
@@ -14,10 +14,10 @@ from unittest import mock
 
 import torch
 
-from tests.hosts.table import HOSTS
+from tests.support.hosts.table import HOSTS
 from tests.support.kernels import on_processor
-from vllm_spyre.backend.cpu import compiler, kernel
-from vllm_spyre.backend.cpu.weights import Arena, PackedWeights
+from vllm_spyre.backend.cpu.kernels.weights import Arena, PackedWeights
+from vllm_spyre.backend.cpu.lang import compiler, kernel
 from vllm_spyre.models.loading.quantized import quantize_module
 
 DEPTH = 1024

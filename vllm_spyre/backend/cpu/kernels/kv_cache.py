@@ -9,10 +9,10 @@ import math
 
 import torch
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.ir import FLOAT, I8, I32, Value, Variable
-from vllm_spyre.backend.cpu.kernel import Field, Job, kernel
-from vllm_spyre.backend.cpu.pointers import Pointer, Rows
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.ir import FLOAT, I8, I32, Value, Variable
+from vllm_spyre.backend.cpu.lang.kernel import Field, Job, kernel
+from vllm_spyre.backend.cpu.lang.pointers import Pointer, Rows
 from vllm_spyre.backend.cpu.processor import processor
 from vllm_spyre.backend.eager.paged_attention import FP8_TOP, LEAST_EXPONENT, MANTISSA_BITS
 from vllm_spyre.shapes import BLOCK_SIZE

@@ -10,14 +10,20 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.formats import Format
-from vllm_spyre.backend.cpu.ir import Index, Value, Variable
-from vllm_spyre.backend.cpu.kernel import COUNTER_WORDS, Field, Job, add_to, kernel, wait_for
-from vllm_spyre.backend.cpu.kv_cache import is_in_pairs, is_scaled, page_at, panel_width, scales_at
-from vllm_spyre.backend.cpu.pointers import Pointer, Rows
+from vllm_spyre.backend.cpu.kernels.formats import Format
+from vllm_spyre.backend.cpu.kernels.kv_cache import (
+    is_in_pairs,
+    is_scaled,
+    page_at,
+    panel_width,
+    scales_at,
+)
+from vllm_spyre.backend.cpu.kernels.tile import Panel, Prefetch, multiply
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.ir import Index, Value, Variable
+from vllm_spyre.backend.cpu.lang.kernel import COUNTER_WORDS, Field, Job, add_to, kernel, wait_for
+from vllm_spyre.backend.cpu.lang.pointers import Pointer, Rows
 from vllm_spyre.backend.cpu.processor import processor
-from vllm_spyre.backend.cpu.tile import Panel, Prefetch, multiply
 from vllm_spyre.shapes import BLOCK_SIZE
 
 QUERIES_PER_TASK = 48  # these share one read of each segment

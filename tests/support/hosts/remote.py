@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from vllm_spyre.backend.cpu.kernel import Field
-from vllm_spyre.backend.cpu.launch import _INPUTS
+from vllm_spyre.backend.cpu.lang.kernel import Field
+from vllm_spyre.backend.cpu.lang.launch import _INPUTS
 
 SHARED_BYTES = 2**30  # of which only what is written takes room
 GUARD_BYTES, GUARD = 256, 0xA5  # around each tensor

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from vllm_spyre.backend.cpu import CPU_PAGED, attention, kv_cache, rowwise
-from vllm_spyre.backend.cpu.launch import Launch, Steps, Team
-from vllm_spyre.backend.cpu.linear import Activation
-from vllm_spyre.backend.cpu.modules import Packer
-from vllm_spyre.backend.cpu.pipeline import BoundPlan
-from vllm_spyre.backend.cpu.plan import Cache, Columns, Layers, NoKernelError, Plan
-from vllm_spyre.backend.cpu.weights import format_of
+from vllm_spyre.backend.cpu import CPU_PAGED
+from vllm_spyre.backend.cpu.kernels import attention, kv_cache, rowwise
+from vllm_spyre.backend.cpu.kernels.linear import Activation
+from vllm_spyre.backend.cpu.kernels.weights import format_of
+from vllm_spyre.backend.cpu.lang.launch import Launch, Steps, Team
+from vllm_spyre.backend.cpu.lowering.modules import Packer
+from vllm_spyre.backend.cpu.lowering.pipeline import BoundPlan
+from vllm_spyre.backend.cpu.lowering.plan import Cache, Columns, Layers, NoKernelError, Plan
 from vllm_spyre.backend.inputs import EncoderInputs
 from vllm_spyre.backend.workspace import Workspace
 from vllm_spyre.errors import DeviceError

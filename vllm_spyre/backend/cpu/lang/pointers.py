@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.ir import FLOAT, I8, I16, I32, INT, Index, Value, builder
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.ir import FLOAT, I8, I16, I32, INT, Index, Value, builder
 from vllm_spyre.backend.cpu.processor import processor
 
 _STORED_AS = {

@@ -4,14 +4,14 @@ from enum import Enum, auto
 
 import torch
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.adapters import Expansion
-from vllm_spyre.backend.cpu.formats import Format, panel_width
-from vllm_spyre.backend.cpu.ir import Value
-from vllm_spyre.backend.cpu.kernel import Field, Job, kernel
-from vllm_spyre.backend.cpu.pointers import Pointer, Rows
+from vllm_spyre.backend.cpu.kernels.adapters import Expansion
+from vllm_spyre.backend.cpu.kernels.formats import Format, panel_width
+from vllm_spyre.backend.cpu.kernels.tile import CACHE_LINE, Prefetch
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.ir import Value
+from vllm_spyre.backend.cpu.lang.kernel import Field, Job, kernel
+from vllm_spyre.backend.cpu.lang.pointers import Pointer, Rows
 from vllm_spyre.backend.cpu.processor import processor
-from vllm_spyre.backend.cpu.tile import CACHE_LINE, Prefetch
 from vllm_spyre.shapes import round_up
 
 BAND_BYTES = 320 * 1024  # of input rows, which stay in the L2 cache while all panels pass by

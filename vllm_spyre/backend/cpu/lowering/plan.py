@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm_spyre.backend.cpu import rowwise
-from vllm_spyre.backend.cpu.adapters import PackedAdapters, reduced_width
-from vllm_spyre.backend.cpu.formats import Pairs
-from vllm_spyre.backend.cpu.kernel import Step
-from vllm_spyre.backend.cpu.linear import Activation
+from vllm_spyre.backend.cpu.kernels import rowwise
+from vllm_spyre.backend.cpu.kernels.adapters import PackedAdapters, reduced_width
+from vllm_spyre.backend.cpu.kernels.formats import Pairs
+from vllm_spyre.backend.cpu.kernels.linear import Activation
+from vllm_spyre.backend.cpu.kernels.weights import PackedWeights, format_of
+from vllm_spyre.backend.cpu.lang.kernel import Step
 from vllm_spyre.backend.cpu.processor import processor
-from vllm_spyre.backend.cpu.weights import PackedWeights, format_of
 
 
 class NoKernelError(Exception):

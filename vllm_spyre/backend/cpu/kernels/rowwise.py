@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.formats import Format, panel_width
-from vllm_spyre.backend.cpu.kernel import Field, Job, kernel
-from vllm_spyre.backend.cpu.pointers import Pointer, Rows
+from vllm_spyre.backend.cpu.kernels.formats import Format, panel_width
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.kernel import Field, Job, kernel
+from vllm_spyre.backend.cpu.lang.pointers import Pointer, Rows
 from vllm_spyre.backend.cpu.processor import processor
 
 ROWS_PER_TASK = 8

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from llvmlite.ir import FunctionType
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.compiler import compiled
-from vllm_spyre.backend.cpu.kernel import COUNTER_WORDS, Field, Step
-from vllm_spyre.backend.cpu.pointers import Pointer
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.compiler import compiled
+from vllm_spyre.backend.cpu.lang.kernel import COUNTER_WORDS, Field, Step
+from vllm_spyre.backend.cpu.lang.pointers import Pointer
 
 HEADER_WORDS = 16
 STEP_WORDS = 12  # the code, the field that holds its row count, and its tensors' addresses

@@ -64,7 +64,9 @@ class Value:
     def shuffle(self, order: list[int], more: "Value | None" = None) -> "Value":
         """The lanes of `more` are numbered on from its own."""
         mask = ir.Constant(ir.VectorType(I32, len(order)), order)
-        return Value(builder().shuffle_vector(self.code, (self if more is None else more).code, mask))
+        return Value(
+            builder().shuffle_vector(self.code, (self if more is None else more).code, mask)
+        )
 
     def parts(self, lanes: int) -> list["Value"]:
         return [self.shuffle([*range(at, at + lanes)]) for at in range(0, self.lanes, lanes)]

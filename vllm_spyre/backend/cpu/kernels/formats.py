@@ -6,11 +6,11 @@ from typing import ClassVar
 
 import torch
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.ir import Index, Value
-from vllm_spyre.backend.cpu.pointers import Pointer, Rows, fp8_over_256
+from vllm_spyre.backend.cpu.kernels.tile import InterleavedPanel, Panel, Prefetch, multiply
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.ir import Index, Value
+from vllm_spyre.backend.cpu.lang.pointers import Pointer, Rows, fp8_over_256
 from vllm_spyre.backend.cpu.processor import processor
-from vllm_spyre.backend.cpu.tile import InterleavedPanel, Panel, Prefetch, multiply
 
 
 def panel_width() -> int:

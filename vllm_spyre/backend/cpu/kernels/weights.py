@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm_spyre.backend.cpu import linear, rowwise
-from vllm_spyre.backend.cpu.adapters import PackedAdapters
-from vllm_spyre.backend.cpu.formats import Floats, Format, Pairs, ScaledFP8, panel_width
-from vllm_spyre.backend.cpu.integers import Integers
-from vllm_spyre.backend.cpu.kernel import Step
-from vllm_spyre.backend.cpu.linear import Activation
+from vllm_spyre.backend.cpu.kernels import linear, rowwise
+from vllm_spyre.backend.cpu.kernels.adapters import PackedAdapters
+from vllm_spyre.backend.cpu.kernels.formats import Floats, Format, Pairs, ScaledFP8, panel_width
+from vllm_spyre.backend.cpu.kernels.integers import Integers
+from vllm_spyre.backend.cpu.kernels.linear import Activation
+from vllm_spyre.backend.cpu.lang.kernel import Step
 from vllm_spyre.backend.cpu.processor import processor
 from vllm_spyre.models.loading.quantized import QuantizedMatrix
 from vllm_spyre.models.quantization import SMALLEST_GROUP

@@ -9,13 +9,13 @@ import llvmlite
 from llvmlite import binding as llvm
 from llvmlite.ir import Module
 
-from vllm_spyre.backend.cpu import ir, kernel_cache
+from vllm_spyre.backend.cpu.lang import ir, kernel_cache
 from vllm_spyre.backend.cpu.processor import processor
 from vllm_spyre.shapes import BLOCK_SIZE
 
 # Read at import: files that change later are not the code that this process would compile.
 _SOURCES = hashlib.sha256(
-    b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
+    b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
 ).hexdigest()
 _addresses: dict[tuple[object, ...], int] = {}
 

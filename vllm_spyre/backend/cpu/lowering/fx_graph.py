@@ -9,9 +9,9 @@ from fms.modules.layernorm import LayerNormParameterized
 from fms.modules.positions import CachedYarnRotaryEmbedding, PositionEncoder, RotaryEmbedding
 from torch import fx, nn
 
-from vllm_spyre.backend.cpu import attention, kv_cache, rowwise
-from vllm_spyre.backend.cpu.modules import PLAIN_LINEARS
-from vllm_spyre.backend.cpu.plan import NoKernelError
+from vllm_spyre.backend.cpu.kernels import attention, kv_cache, rowwise
+from vllm_spyre.backend.cpu.lowering.modules import PLAIN_LINEARS
+from vllm_spyre.backend.cpu.lowering.plan import NoKernelError
 
 _ROWS, _TOKENS = object(), object()
 

@@ -6,10 +6,10 @@ import torch
 from fms.modules.head import LinearClassificationHead
 from torch import nn
 
-from vllm_spyre.backend.cpu import rowwise
-from vllm_spyre.backend.cpu.launch import Launch, Steps, run_step
-from vllm_spyre.backend.cpu.linear import Activation, row_stride
-from vllm_spyre.backend.cpu.weights import Arena, Layer, PackedWeights
+from vllm_spyre.backend.cpu.kernels import rowwise
+from vllm_spyre.backend.cpu.kernels.linear import Activation, row_stride
+from vllm_spyre.backend.cpu.kernels.weights import Arena, Layer, PackedWeights
+from vllm_spyre.backend.cpu.lang.launch import Launch, Steps, run_step
 
 PLAIN_LINEARS = (nn.Linear, LinearClassificationHead)
 

@@ -10,12 +10,12 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.ir import Value
-from vllm_spyre.backend.cpu.kernel import Job, kernel
-from vllm_spyre.backend.cpu.launch import run_step
-from vllm_spyre.backend.cpu.linear import gelu
-from vllm_spyre.backend.cpu.pointers import Rows
+from vllm_spyre.backend.cpu.kernels.linear import gelu
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.ir import Value
+from vllm_spyre.backend.cpu.lang.kernel import Job, kernel
+from vllm_spyre.backend.cpu.lang.launch import run_step
+from vllm_spyre.backend.cpu.lang.pointers import Rows
 from vllm_spyre.backend.cpu.processor import processor
 
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from vllm_spyre.backend.cpu import ir
-from vllm_spyre.backend.cpu.compiler import compiled
-from vllm_spyre.backend.cpu.ir import Index, Value, Variable, builder
-from vllm_spyre.backend.cpu.pointers import Pointer, Rows
+from vllm_spyre.backend.cpu.lang import ir
+from vllm_spyre.backend.cpu.lang.compiler import compiled
+from vllm_spyre.backend.cpu.lang.ir import Index, Value, Variable, builder
+from vllm_spyre.backend.cpu.lang.pointers import Pointer, Rows
 from vllm_spyre.backend.cpu.processor import processor
 
 COUNTER_WORDS = 16  # two counters for each step, on cache lines of their own

@@ -1,0 +1,1 @@
+"""The kernels, and the forms in which they keep weights, keys and values."""
