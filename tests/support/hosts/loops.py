@@ -3,7 +3,13 @@
     python -m tests.support.hosts.loops [--mca llvm-mca]
 
 It fails unless the loop uses the intended instructions, spills nothing, and by llvm-mca's model
-takes those instructions at 70% or more of the rate that they reach alone.
+takes those instructions at 70% or more of the rate that they reach alone. There are two figures:
+one from the load on the processor's units, and one from simulating the loop, which is stricter.
+
+- The model of Power10 holds only 44 instructions in flight. In it, a loop of nothing but loads and
+  products simulates at 70%, so there only the first figure is judged.
+- No host multiplies fp16 with fp32 inputs. Those weights are widened in the loop, on the same units
+  as the products, so their share is printed and not judged.
 """
 
 import argparse
@@ -44,13 +50,13 @@ def assembly_of_a_linear(processor, weights):
 
 
 def inner_loop(assembly, wanted):
-    """Of the blocks that branch to themselves, the one with most products: the tallest tile's."""
+    """Of the blocks that branch to themselves, the tallest tile's, which has most products."""
     loops = []
     for label, body in re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n)+)", assembly, re.MULTILINE):
         lines = [line.strip() for line in body.splitlines() if not line.startswith("\t.")]
         if ends := [index for index, line in enumerate(lines) if line.endswith(label)]:
             loops.append(lines[: ends[0] + 1])
-    return max(loops, key=lambda lines: len(products(lines, wanted)))
+    return max(loops, key=lambda lines: (len(products(lines, wanted)), len(lines)))
 
 
 def products(lines, wanted):
@@ -58,11 +64,12 @@ def products(lines, wanted):
 
 
 def cycles(mca, host, lines):
-    """Of one turn. Nothing waits for the turn before, but for its sums."""
+    """Of one turn: those that its busiest unit needs, and those that the simulation takes."""
     processor = host.processor
     flags = [f"-mtriple={processor.triple}", f"-mcpu={host.mca_cpu}", "-iterations=200"]
     report = subprocess.check_output([mca, *flags], input="\n".join(lines), text=True)
-    return int(re.search(r"Total Cycles:\s+(\d+)", report)[1]) / 200
+    simulated = int(re.search(r"Total Cycles:\s+(\d+)", report)[1]) / 200
+    return float(re.search(r"Block RThroughput:\s+([\d.]+)", report)[1]), simulated
 
 
 def main():
@@ -70,19 +77,20 @@ def main():
     parser.add_argument("--mca", default="llvm-mca")
     parser.add_argument("--show", action="store_true", help="Print the loops that fail.")
     args, failures = parser.parse_args(), 0
-    print("Host     Weights   Products  Others  Spills  Cycles  Share of the peak")
+    print("Host     Weights   Products  Others  Spills  By the units  Simulated")
     for name, host in HOSTS.items():
         for weights, wanted in host.instructions.items():
             loop = inner_loop(assembly_of_a_linear(host.processor, weights), wanted)
             own = products(loop, wanted)
             spills = sum(bool(re.search(STACK[host.machine], line)) for line in loop)
-            taken = cycles(args.mca, host, loop)
-            share = cycles(args.mca, host, own) / taken if own else 0
+            alone, taken = cycles(args.mca, host, own), cycles(args.mca, host, loop)
+            by_units, simulated = (best / real for best, real in zip(alone, taken, strict=True))
             print(
                 f"{name:8} {weights:9} {len(own):8}  {len(loop) - len(own):6}  {spills:6}  "
-                f"{taken:6.1f}  {share:17.0%}"
+                f"{by_units:12.0%}  {simulated:9.0%}"
             )
-            if spills or share < LEAST_SHARE:
+            share = by_units if host.machine == "ppc64le" else simulated
+            if spills or (share < LEAST_SHARE and weights != "float16"):
                 failures += 1
                 print(*loop if args.show else (), sep="\n", end="")
     sys.exit(f"{failures} loop(s) fall short." if failures else None)

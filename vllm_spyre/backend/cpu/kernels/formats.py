@@ -11,6 +11,7 @@ from vllm_spyre.backend.cpu.lang import ir
 from vllm_spyre.backend.cpu.lang.ir import Index, Value
 from vllm_spyre.backend.cpu.lang.pointers import Pointer, Rows, fp8_over_256
 from vllm_spyre.backend.cpu.processor import processor
+from vllm_spyre.backend.cpu.processors.generic import Product
 
 
 def panel_width() -> int:
@@ -22,9 +23,10 @@ def as_bytes(panels: torch.Tensor, dims: int = 1) -> torch.Tensor:
     return panels.contiguous().flatten(dims).view(torch.uint8)
 
 
-def in_words(panels: torch.Tensor) -> torch.Tensor:
-    """From [panels, width, depth] to [panels, words, the elements of each column's word]."""
-    return panels.contiguous().view(torch.int32).mT.contiguous().view(panels.dtype)
+def in_runs(panels: torch.Tensor, words: int) -> torch.Tensor:
+    """From [panels, width, depth] to [panels, steps, the elements of each column's few words]."""
+    run = {1: torch.int32, 2: torch.int64}[words]
+    return panels.contiguous().view(run).mT.contiguous().view(panels.dtype)
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class Floats(Format):
     def multiply(
         self, rows: Rows, height: Value, panel: Pointer, sums: Rows, ahead: Prefetch
     ) -> None:
-        kind = InterleavedPanel if self.dtype == torch.bfloat16 else Panel
+        kind = {torch.bfloat16: InterleavedPanel, torch.float16: _FP16Panel}.get(self.dtype, Panel)
         multiply(rows, height, kind(panel.view(self.dtype), self.depth, panel_width()), sums, ahead)
 
     def read_column(self, panel: Pointer, column: Value, target: Pointer) -> None:
@@ -109,21 +111,26 @@ class Pairs(Format):
     input_dtype = torch.bfloat16
 
     @property
+    def _run(self) -> int:
+        return processor().weights_run(Product.PAIRS) if self.depth % 4 == 0 else 1
+
+    @property
     def panel_bytes(self) -> int:
         return self.depth * panel_width() * 2
 
     def pack(self, values: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
-        return as_bytes(in_words(values))
+        return as_bytes(in_runs(values, self._run))
 
     def multiply(
         self, rows: Rows, height: Value, panel: Pointer, sums: Rows, ahead: Prefetch
     ) -> None:
-        multiply(rows, height, Panel(panel, self.depth, panel_width()), sums, ahead)
+        multiply(rows, height, Panel(panel, self.depth, panel_width(), self._run), sums, ahead)
 
     def read_column(self, panel: Pointer, column: Value, target: Pointer) -> None:
-        start = panel.view(torch.bfloat16) + column * 2
-        for index in ir.loop(0, self.depth, 2):
-            (target + index).store((start + index * panel_width()).load(2))
+        together = 2 * self._run
+        start = panel.view(torch.bfloat16) + column * together
+        for index in ir.loop(0, self.depth, together):
+            (target + index).store((start + index * panel_width()).load(together))
 
 
 @dataclass(frozen=True)
@@ -152,6 +159,14 @@ class ScaledFP8(Format):
             (target + index).store(
                 fp8_over_256(panel[(4 + index) * panel_width() + column]) * scale
             )
+
+
+class _FP16Panel(Panel):
+    """Loading refuses weights that are not finite, which spares work where fp16 is not native."""
+
+    def row(self, index: Index) -> list[Value]:
+        bits = Panel(self.start.view(torch.int16), self.depth, self.width).row(index)
+        return [processor().from_fp16(vector, is_finite=True) for vector in bits]
 
 
 class _FP8Panel(Panel):

@@ -1,6 +1,7 @@
 """Weights of 8 or 4 bits, for integer dot products with inputs that are rounded to 8 bits.
 
-A panel holds, for each group of weights, its columns' scales and then [group / 4, width, 4] codes.
+A panel holds, for each group of weights, its columns' scales and then [group / 4, width, 4] codes,
+or [group / 8, width, 8] for a processor that takes two words of a column at once.
 A code is a weight plus half its range. Of 4-bit codes, a byte holds one from each of the vectors.
 
 A row of inputs holds, for each of its own groups, the bytes, their scale and their first sum.
@@ -12,7 +13,7 @@ from functools import reduce
 import torch
 from torch.nn.functional import pad
 
-from vllm_spyre.backend.cpu.kernels.formats import Format, as_bytes, in_words, panel_width
+from vllm_spyre.backend.cpu.kernels.formats import Format, as_bytes, in_runs, panel_width
 from vllm_spyre.backend.cpu.kernels.tile import Prefetch, heights, words_of
 from vllm_spyre.backend.cpu.lang import ir
 from vllm_spyre.backend.cpu.lang.ir import FLOAT, I8, I32, Index, Value
@@ -60,13 +61,21 @@ class Integers(Format):
         return 1 << self.bits - 1
 
     @property
+    def _run(self) -> int:
+        return processor().weights_run(Product.BYTES)
+
+    @property
+    def _step(self) -> int:
+        """The weights of a column that lie together."""
+        return 4 * self._run
+
+    @property
     def _step_bytes(self) -> int:
-        """Of four weights in each column."""
-        return panel_width() * self.bits // 2
+        return panel_width() * self._step * self.bits // 8
 
     @property
     def _group_bytes(self) -> int:
-        return panel_width() * self.scale_dtype.itemsize + self.group // 4 * self._step_bytes
+        return panel_width() * self.scale_dtype.itemsize + self.group * panel_width() * self.bits // 8
 
     def pack(self, values: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
         assert scales is not None
@@ -75,7 +84,7 @@ class Integers(Format):
         if self.bits == 4:
             low, high = codes.chunk(2, dim=1)
             codes = low | high << 4
-        steps = in_words(codes).unflatten(1, (-1, self.group // 4))
+        steps = in_runs(codes, self._run).unflatten(1, (-1, self.group // self._step))
         return torch.cat([as_bytes(scales.mT, 2), as_bytes(steps, 2)], dim=2).flatten(1)
 
     def prepare(self, source: Pointer, target: Pointer) -> None:
@@ -128,13 +137,13 @@ class Integers(Format):
         restored = Pointer.on_stack(self._input_groups * size)
         for first in ir.loop(0, self.depth, size):
             scales, codes = self._locate(panel, first)
-            words = codes.view(torch.int32) + (column % lanes if self.bits == 4 else column)
-            for step in ir.loop(0, size // 4):
-                word = words[step * (self._step_bytes // 4)]
+            own = codes + (column % lanes if self.bits == 4 else column) * self._step
+            for step in ir.loop(0, size // self._step):
+                word = (own + step * self._step_bytes).view(torch.int32).load(self._run)
                 if self.bits == 4:
                     word = (word >> (column // lanes * 4).cast("trunc", I32)) & 0x0F0F0F0F
                 weights = (word.view(I8) - self._offset).cast("sitofp", FLOAT)
-                (restored + first + step * 4).store(weights * scales[column])
+                (restored + first + step * self._step).store(weights * scales[column])
             if self.rotated:
                 places = [restored + first + at for at in range(0, size, lanes)]
                 vectors = _hadamard([place.load(lanes) for place in places])
@@ -146,24 +155,24 @@ class Integers(Format):
         """The scales and the codes at this depth."""
         scales = (panel + index // self.group * self._group_bytes).view(self.scale_dtype)
         codes = (scales + panel_width()).view(torch.uint8)
-        return scales, codes + index % self.group // 4 * self._step_bytes
+        return scales, codes + index % self.group // self._step * self._step_bytes
 
     def _dot(self, inputs: Rows, height: int, codes: Pointer, ahead: Prefetch) -> Tile:
         """One group of inputs in each row, times the weights that they meet."""
         lanes, size = processor().lanes, self.input_group
 
         def weights(step: Index) -> list[Value]:
-            words = (codes + step * self._step_bytes).view(torch.int32)
+            words, count = (codes + step * self._step_bytes).view(torch.int32), lanes * self._run
             if self.bits == 4:
-                return [(words.load(lanes) >> shift) & 0x0F0F0F0F for shift in (0, 4)]
-            return [(words + half).load(lanes) for half in (0, lanes)]
+                return [(words.load(count) >> shift) & 0x0F0F0F0F for shift in (0, 4)]
+            return [(words + half).load(count) for half in (0, count)]
 
         def prefetch(turn: Value, steps: int) -> None:
             ahead.fetch(turn, steps * self._step_bytes, height)
 
         firsts = [(inputs[row] + size + 4).view(torch.int32)[0] for row in range(height)]
-        words = words_of(inputs, torch.int32)
-        operands = Operands(Product.BYTES, size // 4, weights, words, prefetch, self._offset)
+        words, steps = words_of(inputs, torch.int32), size // self._step
+        operands = Operands(Product.BYTES, steps, weights, words, prefetch, self._offset, self._run)
         return processor().accumulate([[first.spread(lanes)] * 2 for first in firsts], operands)
 
 

@@ -24,10 +24,11 @@ class Panel:
     start: Pointer
     depth: Index
     width: int  # one vector or two
+    run: int = 1  # see `Operands`
 
     def row(self, index: Index) -> list[Value]:
-        lanes, start = processor().lanes, self.start + index * self.width
-        return [(start + column).load(lanes) for column in range(0, self.width, lanes)]
+        lanes, width = processor().lanes * self.run, self.width * self.run
+        return [(self.start + index * width + at).load(lanes) for at in range(0, width, lanes)]
 
 
 class InterleavedPanel(Panel):
@@ -103,14 +104,15 @@ def _operands(
 ) -> Operands:
     def prefetch(turn: Value, steps: int) -> None:
         if ahead:
-            ahead.fetch(turn, steps * panel.width * panel.start.dtype.itemsize, height)
+            ahead.fetch(turn, steps * panel.width * panel.run * size, height)
 
+    size, steps = panel.start.dtype.itemsize, panel.depth // panel.run
     words = words_of(rows, torch.int32 if product is Product.PAIRS else torch.float32)
-    return Operands(product, panel.depth, panel.row, words, prefetch)
+    return Operands(product, steps, panel.row, words, prefetch, run=panel.run, is_widened=size < 4)
 
 
 def _add_pairs(tile: Tile, rows: Rows, panel: Panel, ahead: Prefetch | None) -> Tile:
-    pairs = Panel(panel.start.view(torch.int32), panel.depth // 2, panel.width)
+    pairs = Panel(panel.start.view(torch.int32), panel.depth // 2, panel.width, panel.run)
     operands = _operands(Product.PAIRS, rows, pairs, ahead, len(tile))
     tile = processor().accumulate(tile, operands)
     if isinstance(panel.depth, int):

@@ -12,6 +12,7 @@ from vllm_spyre.backend.cpu.processor import processor
 _STORED_AS = {
     torch.int64: INT,
     torch.int32: I32,
+    torch.int16: I16,
     torch.uint8: I8,
     torch.float32: FLOAT,
     torch.float16: I16,

@@ -21,6 +21,7 @@ from vllm_spyre.backend.cpu.processors.generic import (
 ASIMDDP = 1 << 20  # in AT_HWCAP
 I8MM, BF16 = 1 << 13, 1 << 14  # in AT_HWCAP2
 NEON = "llvm.aarch64.neon"
+MATRIX_FEATURES = {Product.PAIRS: "+bf16", Product.BYTES: "+i8mm"}
 
 
 class Arm(NativeHalves):
@@ -37,19 +38,19 @@ class Arm(NativeHalves):
             unsigned_weights=bool(has["i8mm"]),
         )
 
+    def weights_run(self, product: Product) -> int:
+        return 2 if MATRIX_FEATURES.get(product) in self.features else 1
+
     def accumulate(self, tile: Tile, operands: Operands) -> Tile:
-        """A lone row has no use for a matrix instruction, which sums as two dot products do."""
-        has_matrices = {Product.PAIRS: "+bf16", Product.BYTES: "+i8mm"}.get(operands.product)
-        is_even = isinstance(operands.steps, int) and operands.steps % 2 == 0
-        if has_matrices not in self.features or not is_even or len(tile) == 1:
+        """An odd last row is repeated, which costs no more than its dot products would."""
+        if operands.run == 1:
             return super().accumulate(tile, operands)
         last, width = len(tile) - 1, self.lanes * len(tile[0])
         bands = [(top, min(top + 1, last)) for top in range(0, last + 1, 2)]
         squares = [[Variable(s) for s in _squares(tile[top], tile[low])] for top, low in bands]
-        for first, _ in operands.turns(2):
-            inputs = [ir.joined([operands.inputs(row, first, 2) for row in b]) for b in bands]
-            weights = _squares(operands.weights(first), operands.weights(first + 1))
-            for index, columns in enumerate(weights):
+        for step, _ in operands.turns(1):
+            inputs = [ir.joined([operands.inputs(row, step * 2, 2) for row in b]) for b in bands]
+            for index, columns in enumerate(ir.joined(operands.weights(step)).parts(4)):
                 for own, words in zip(squares, inputs, strict=True):
                     own[index].set(_matrix(operands.product, own[index].get(), columns, words))
         wholes = [ir.joined([square.get() for square in own]) for own in squares]
@@ -57,7 +58,7 @@ class Arm(NativeHalves):
         return [row.parts(self.lanes) for row in rows[: last + 1]]
 
     def steps_in_a_turn(self, operands: Operands) -> int:
-        return min(super().steps_in_a_turn(operands), 2)
+        return 1 if operands.is_widened else min(super().steps_in_a_turn(operands), 2)
 
     def dot_pairs(self, total: Value, weights: Value, inputs: Value) -> Value:
         if "+bf16" not in self.features:
@@ -73,7 +74,7 @@ class Arm(NativeHalves):
 
 
 def _squares(upper: list[Value], lower: list[Value]) -> list[Value]:
-    """For each two columns, a register with the first one's two words and then the second's."""
+    """For each two columns, a register with the first one's two sums and then the second's."""
     return [
         top.shuffle(order, bottom)
         for top, bottom in zip(ir.joined(upper).parts(4), ir.joined(lower).parts(4), strict=True)

@@ -42,6 +42,9 @@ class Operands:
     inputs: Callable[[int, Index, int], Value]  # of a row, from a step on, so many words
     prefetch: Callable[[Value, int], None] = lambda turn, steps: None
     offset: int = 0  # by which each weight of BYTES is stored too high
+    # The words of a column that lie together. A step is so many words, and its vectors are longer.
+    run: int = 1
+    is_widened: bool = False  # whether `weights` computes, and so needs registers of its own
 
     def turns(self, size: int) -> Iterator[tuple[Value, int]]:
         """Loops over the steps, `size` at a time and then singly. Gives the first and the count."""
@@ -89,6 +92,10 @@ class Processor:
     def plainer(self) -> "Processor | None":
         """What to try if a kernel fails its self-test."""
         return None if type(self) is Processor else Processor(self.triple)
+
+    def weights_run(self, product: Product) -> int:
+        """How many of a column's words a linear layer's weights keep together."""
+        return 1
 
     def accumulate(self, tile: Tile, operands: Operands) -> Tile:
         """Adds each step's products to the tile, in order, and keeps the tile in registers."""

@@ -20,7 +20,7 @@ class Z15(Processor):
         return cls(triple, "z15", tile_height=6, byte_tile_height=4, cache_line=256)
 
     def steps_in_a_turn(self, operands: Operands) -> int:
-        return min(super().steps_in_a_turn(operands), 2)
+        return 1 if operands.is_widened else min(super().steps_in_a_turn(operands), 2)
 
     def dot_bytes(self, total: Value, weights: Value, inputs: Value) -> Value:
         return by_register(_dot_bytes, total, weights, inputs)
