@@ -193,6 +193,9 @@ def reference_logprobs(model, parts, reply=(), adapter=None):
     inputs = processor(text=f"user: {text}assistant: ", images=images or None, return_tensors="pt")
     prompt = inputs.pop("input_ids")[0].tolist()
     del inputs["attention_mask"]
+    if "mm_token_type_ids" in inputs:
+        kinds = inputs["mm_token_type_ids"]
+        inputs["mm_token_type_ids"] = torch.nn.functional.pad(kinds, (0, len(reply)))
     logits = network(input_ids=torch.tensor([[*prompt, *reply]]), **inputs).logits
     # transformers' LLaVA-NeXT has a head of its own, which leaves out Granite's last step.
     logits /= getattr(network.config.text_config, "logits_scaling", 1)

@@ -78,7 +78,7 @@ def test_too_few_blocks_are_an_error():
         shapes.chunk_layout(0, 100, [1], 128)
 
 
-@pytest.mark.parametrize(("start", "end"), [(10, 100), (0, 150), (64, 64)])
+@pytest.mark.parametrize(("start", "end"), [(10, 150), (0, 150), (64, 64)])
 def test_tokens_that_are_not_one_chunk_are_an_error(start, end):
     with pytest.raises(ValueError, match="not part of one chunk"):
         shapes.chunk_layout(start, end, BLOCKS, 128)

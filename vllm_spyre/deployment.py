@@ -68,6 +68,7 @@ class Capabilities:
     head_multiple: int = 1  # its paged cache pads each head to a multiple of this
     scales_fp8_cache: bool = False  # by a byte for each head of each token
     pads_encoders: bool = False
+    attends_ahead: bool = True  # its paged attention can show a token later ones of its call
     has_own_memory: bool = False
     host_bytes_per_parameter: int = 0  # that stand in for a device's own memory
     paces_calls: bool = False  # it can make each call last as long as a card's would
@@ -83,6 +84,18 @@ class Kept:
 
     parameters: int = 0
     bytes: int = 0
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """What one layer keeps of each token."""
+
+    kv_heads: int
+    head_size: int
+
+    @property
+    def width(self) -> int:
+        return self.kv_heads * self.head_size
 
 
 @dataclass(frozen=True)
@@ -102,11 +115,17 @@ class ModelSpec:
     pad_id: int = 0
     sliding_window: int | None = None  # the narrowest of any layer
     has_sinks: bool = False
+    # Only if the layers differ, and then the sizes above are the largest of any. A layer that reads
+    # another's cache has no entry.
+    layer_caches: tuple[LayerCache, ...] = ()
+    layer_embedding_parameters: int = 0  # among `parameters`: a table with a part for each layer
     weight_format: WeightFormat = WeightFormat.PLAIN
     schemes: str = ""  # of a quantised checkpoint, in words
     kept_by_kernels: Kept = Kept()
     kept_by_card: Kept = Kept()
     takes_images: bool = False
+    two_way_images: bool = False  # an image's tokens also attend to its later ones
+    placeholder_ids: tuple[int, ...] = ()  # tokens that are embedded as `pad_id` is
     tower_parameters: int = 0  # beside `parameters`; the tower runs on the host, in fp32
     can_widen_heads: bool = False
     widens_heads: bool = False  # whether IBM's plugin does so
@@ -131,9 +150,13 @@ class ModelSpec:
     def outgrows_window(self, length: int) -> bool:
         return self.sliding_window is not None and length > self.sliding_window
 
-    def kv_heads_on(self, ranks: int) -> int:
-        """Ranks share a KV head if there are few."""
-        return max(self.kv_heads // ranks, 1)
+    def caches_on(self, ranks: int, head_size: int) -> list[LayerCache]:
+        """One rank's, with heads widened to `head_size`. Ranks share a KV head if there are few."""
+        whole = self.layer_caches or [LayerCache(self.kv_heads, self.head_size)] * self.layers
+        return [
+            LayerCache(max(each.kv_heads // ranks, 1), each.head_size * head_size // self.head_size)
+            for each in whole
+        ]
 
 
 @dataclass(frozen=True)
@@ -206,21 +229,26 @@ class Placement:
         return self.backend.pads_encoders or not self.model.packs_inputs
 
     @property
-    def kv_heads_per_rank(self) -> int:
-        return self.model.kv_heads_on(self.tensor_parallel)
+    def refuses_images(self) -> bool:
+        """Whether a vision model is served for text alone."""
+        return self.model.two_way_images and not self.backend.attends_ahead
 
     @property
-    def cached_head_size(self) -> int:
+    def caches(self) -> list[LayerCache]:
+        """One rank's, in the order in which the model takes them."""
+        return self.model.caches_on(self.tensor_parallel, self.head_size)
+
+    def cached_head_size(self, layer: LayerCache) -> int:
         """The elements that one token's head takes up in the KV cache."""
         if not self.mode.is_paged:
-            return self.head_size
+            return layer.head_size
         has_scale = self.backend.scales_fp8_cache and self.kv_dtype == FP8
-        return round_up(self.head_size, self.backend.head_multiple) + has_scale
+        return round_up(layer.head_size, self.backend.head_multiple) + has_scale
 
     @property
     def block_bytes(self) -> int:
         """Keys and values of one block, in all layers of one rank."""
-        per_token = 2 * self.model.layers * self.kv_heads_per_rank * self.cached_head_size
+        per_token = 2 * sum(each.kv_heads * self.cached_head_size(each) for each in self.caches)
         return BLOCK_SIZE * per_token * DTYPE_BYTES[self.kv_dtype]
 
 

@@ -71,6 +71,12 @@ class PagedLimits:
     def max_sampled_rows(self) -> int:
         return self.max_num_seqs * (1 + self.max_drafts)
 
+    @property
+    def longest_whole_span(self) -> int:
+        """The most tokens that one chunk holds, wherever in a block they begin."""
+        is_one_chunk = self.chunk_size >= self.max_model_len
+        return self.chunk_size if is_one_chunk else self.chunk_size - BLOCK_SIZE + 1
+
     def rows_at(self, width: int) -> int:
         """How many rows one decode call holds when its table is `width` blocks wide."""
         return min(self.max_batch, self.max_volume // (width * BLOCK_SIZE))
@@ -150,6 +156,18 @@ def chunk_end(prefill_len: int, computed: int, chunk_size: int) -> int:
     return min(prefill_len, round_up(prefill_len, BLOCK_SIZE) - later_chunks * chunk_size)
 
 
+def end_outside(spans: Iterable[range], start: int, end: int, chunk_size: int) -> int:
+    """Moves a chunk's end out of a span that it would split: past it, if the call has the room.
+
+    The chunk may begin inside a span, after a prefix hit. Those cached tokens saw all of it.
+    """
+    for span in spans:
+        if span.start < end < span.stop:
+            has_room = span.stop <= start - start % BLOCK_SIZE + chunk_size
+            return span.stop if has_room else span.start
+    return end
+
+
 @dataclass(frozen=True)
 class ChunkLayout:
     """One prefill call. Its columns are left fillers, `positions`, then right fillers."""
@@ -168,14 +186,14 @@ class ChunkLayout:
 
 
 def chunk_layout(start: int, end: int, blocks: Sequence[int], chunk_size: int) -> ChunkLayout:
-    """Lay out the chunk that computes tokens [start, end). `start` lies on a block edge.
+    """Lay out the chunk that computes tokens [start, end).
 
     The card reruns any earlier tokens that share the chunk. Their blocks may be shared with other
-    requests, so those writes go to the pad block.
+    requests, so those writes go to the pad block. Only a host takes a `start` inside a block.
     """
     padded_end = round_up(end, BLOCK_SIZE)
     origin = padded_end - chunk_size  # the position of column 0, negative among left fillers
-    if start % BLOCK_SIZE or not max(origin, 0) <= start < end:
+    if not max(origin, 0) <= start < end:
         raise ValueError(f"tokens [{start}, {end}) are not part of one chunk of {chunk_size}")
     left_pad = -padded_end % chunk_size
     own = list(blocks[: padded_end // BLOCK_SIZE])

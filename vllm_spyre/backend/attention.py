@@ -15,7 +15,7 @@ FLOATS = ("float32", "float16", "bfloat16")
 class Variant:
     name: str
     fms_name: str
-    module: str  # importing it registers `fms_name`; paged ones offer allocate_layer(deployment)
+    module: str  # importing it registers `fms_name`; paged ones offer `allocate_layer`
     paged: bool
     kv_dtypes: tuple[str, ...]
     head_sizes: Container[int] = range(1, 1025)

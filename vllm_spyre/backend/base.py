@@ -36,7 +36,7 @@ class Backend(ABC):
         cache = None
         if self.attention.paged:
             allocate = self.attention.load().allocate_layer
-            cache = [allocate(self.deployment) for _ in range(self.deployment.model.layers)]
+            cache = [allocate(self.deployment, layer) for layer in self.deployment.caches]
         return Resources(cache, workspace, self.attention.fms_name, self.meter)
 
     def compiling(self) -> AbstractContextManager[object]:

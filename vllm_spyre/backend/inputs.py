@@ -85,6 +85,10 @@ class PagedInputs(Inputs):
     current_tkv_mask: torch.Tensor = _input(Dim.ROWS)
     left_padded_prompt_mask: torch.Tensor = _input(Dim.ROWS)
     adapter_ids: torch.Tensor | None = _input(Dim.ROWS, Dim.TOKENS, default=None)  # with LoRA
+    # Beside embeddings, for a model whose layers have embeddings of their own.
+    token_ids: torch.Tensor | None = _input(Dim.ROWS, Dim.TOKENS, default=None)
+    # How many later tokens each one sees, in a chunk with two-way images.
+    lookahead: torch.Tensor | None = _input(Dim.ROWS, Dim.TOKENS, default=None)
     # The card computes every column. A back end that is free to may compute only these.
     fresh: range = range(1)
     wanted: int = 1  # logits are needed for this many of the last fresh columns

@@ -64,7 +64,8 @@ def _resolve(config: Any, asked: Any, target: Flags, machine: Machine) -> Deploy
         raise ConfigError("it is a vision model. Choose one that takes only text.")
     if (asked.max_model_len or BLOCK_SIZE) < BLOCK_SIZE:
         raise ConfigError(f"its max_model_len must be {BLOCK_SIZE} or more.")
-    token_bytes = 2 * model.layers * model.kv_heads * model.head_size * DTYPE_BYTES["bfloat16"]
+    width = sum(layer.width for layer in model.caches_on(1, model.head_size))
+    token_bytes = 2 * width * DTYPE_BYTES["bfloat16"]
     room = max(KV_BYTES // token_bytes // BLOCK_SIZE, blocks_for(asked.max_model_len or 1))
     length = min(config.max_model_len, room * BLOCK_SIZE)
     flags = Flags(

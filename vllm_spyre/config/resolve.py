@@ -101,8 +101,10 @@ def _mode(settings: Settings, flags: Flags) -> Mode:
 
 
 def _check_tensor_parallel(model: ModelSpec, size: int) -> None:
+    kv_heads = {layer.kv_heads for layer in model.caches_on(1, model.head_size)}
+
     def divides(ranks: int) -> bool:
-        shares_kv = model.kv_heads % ranks == 0 or ranks % model.kv_heads == 0
+        shares_kv = all(count % ranks == 0 or ranks % count == 0 for count in kv_heads)
         return model.heads % ranks == 0 and shares_kv and model.intermediate_size % ranks == 0
 
     if not divides(size):

@@ -9,7 +9,7 @@ import torch
 from vllm_spyre import shapes
 from vllm_spyre.backend.base import Backend
 from vllm_spyre.backend.inputs import PagedInputs
-from vllm_spyre.execute.tensors import chunk_inputs, decode_inputs
+from vllm_spyre.execute.tensors import chunk_inputs, decode_inputs, with_two_way_run
 
 
 class Splice(NamedTuple):
@@ -45,7 +45,10 @@ class PagedDecoder:
         slot = adapter if self._has_adapters else None
         inputs = self._embedded(chunk_inputs(layout, tokens, wanted, slot))
         for positions, embeddings in splices:
-            inputs.tokens[0, positions - start + layout.fresh.start] = embeddings
+            columns = positions - start + layout.fresh.start
+            inputs.tokens[0, columns] = embeddings
+            if self.backend.deployment.model.two_way_images:
+                inputs = with_two_way_run(inputs, range(columns[0], columns[-1] + 1))
         return self._as_float32(self._call(inputs))
 
     def decode(

@@ -4,6 +4,7 @@ The compiler wants fresh, contiguous tensors, so none of these is a view or is u
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -29,6 +30,8 @@ def chunk_inputs(
     slots = [
         block * BLOCK_SIZE + offset for block in layout.written for offset in range(BLOCK_SIZE)
     ]
+    rerun = layout.fresh.start % BLOCK_SIZE  # of the first fresh block, which must stay as it is
+    slots[layout.fresh.start - rerun : layout.fresh.start] = range(rerun)  # the pad block's
     return PagedInputs(
         tokens=_indices([[*left, *tokens[layout.positions.start : layout.positions.stop], *right]]),
         position_ids=_indices([[*left, *layout.positions, *right]]),
@@ -40,6 +43,13 @@ def chunk_inputs(
         fresh=layout.fresh,
         wanted=wanted,
     )
+
+
+def with_two_way_run(chunk: PagedInputs, columns: range) -> PagedInputs:
+    """Each of these columns also sees the later ones among them."""
+    lookahead = torch.zeros_like(chunk.position_ids) if chunk.lookahead is None else chunk.lookahead
+    lookahead[0, columns.start : columns.stop] = torch.arange(len(columns)).flip(0)
+    return replace(chunk, lookahead=lookahead)
 
 
 def decode_inputs(

@@ -15,6 +15,11 @@ class VisionDecoder(PagedDecoder):
         self._embedding = model.base_model.embedding  # only now: the back end may replace it
 
     def _embedded(self, inputs: PagedInputs) -> PagedInputs:
+        model = self.backend.deployment.model
+        for placeholder in model.placeholder_ids:
+            inputs.tokens.masked_fill_(inputs.tokens == placeholder, model.pad_id)
+        if model.layer_embedding_parameters:
+            inputs = replace(inputs, token_ids=inputs.tokens)
         # `forward` skips the adapters' hook, which works only inside a call of the whole model.
         embeddings = self._embedding.forward(inputs.tokens)
         adapters = getattr(self._embedding, "adapters", None)

@@ -22,7 +22,14 @@ from vllm_spyre.frontend.params import (
 )
 from vllm_spyre.frontend.request_budget import Budget, current_budget, current_salt
 from vllm_spyre.grammars.offline import OfflineGrammars
-from vllm_spyre.shapes import ShapeLimits, pick_shape, static_new_tokens
+from vllm_spyre.shapes import (
+    BLOCK_SIZE,
+    PagedLimits,
+    ShapeLimits,
+    pick_shape,
+    round_up,
+    static_new_tokens,
+)
 
 # Whose request is being checked. vLLM's hook gets no config, and a process may have several.
 current_front_end: ContextVar[InputProcessor] = ContextVar("front_end")
@@ -55,6 +62,8 @@ def check_request(prompt: EngineInput, params: SamplingParams | PoolingParams) -
     else:
         check_sampling_params(params, deployment.model.vocab_size)
         check_against_tokenizer(params, front_end)
+        if deployment.model.two_way_images and (places := prompt.get("mm_placeholders")):
+            _check_two_way_images(deployment, [at.length for at in places.get("image", ())], params)
         if not deployment.mode.is_paged:
             _check_fits_a_shape(deployment, model, budget, len(tokens), params)
         apply_defaults(params, front_end, len(tokens), budget)
@@ -69,6 +78,34 @@ def offline_grammars(front_end: InputProcessor) -> OfflineGrammars:
     if front_end not in _offline_grammars:
         _offline_grammars[front_end] = OfflineGrammars(front_end.vllm_config)
     return _offline_grammars[front_end]
+
+
+def _check_two_way_images(
+    deployment: Deployment[PagedLimits], lengths: list[int], params: SamplingParams
+) -> None:
+    """One call must compute all of such an image."""
+    if not lengths:
+        return
+    cause = "An image's tokens attend to one another in both directions in this model"
+    if deployment.refuses_images:
+        raise VLLMValidationError(
+            f"{cause}, which the card's attention cannot do. Send text alone, or serve the model "
+            "with VLLM_SPYRE_DYNAMO_BACKEND=cpu.",
+            parameter="image",
+        )
+    if (longest := max(lengths)) > deployment.limits.longest_whole_span:
+        raise VLLMValidationError(
+            f"{cause}, so it must fit in one chunk. This one has {longest} tokens, and "
+            f"{deployment.limits.longest_whole_span} fit. Lower max_soft_tokens in "
+            "mm_processor_kwargs, or serve with --max-num-batched-tokens "
+            f"{round_up(longest + BLOCK_SIZE - 1, BLOCK_SIZE)}.",
+            parameter="image",
+        )
+    if params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None:
+        raise VLLMValidationError(
+            f"{cause}, so a prompt with images cannot be scored. Leave out prompt logprobs.",
+            parameter="prompt_logprobs",
+        )
 
 
 def _output_width(model: ModelConfig, params: PoolingParams) -> int:

@@ -79,6 +79,14 @@ class Decoder(Family):
     def layer_weights(self) -> dict[str, Weight]:
         """One layer's weights, with names relative to that layer."""
 
+    def weights_of_layer(self, number: int) -> dict[str, Weight]:
+        """For a family whose layers differ."""
+        return self.layer_weights()
+
+    def is_unused(self, key: str) -> bool:
+        """Whether a checkpoint may hold this tensor, though transformers does not read it."""
+        return False
+
     @abstractmethod
     def construct(self, head_size: int, positions: int) -> Any:
         """The FMS model. FMS's own builders drop fields, so every one is set here.
@@ -133,11 +141,13 @@ class Decoder(Family):
     @cached_property
     def weights(self) -> dict[str, Weight]:
         """By FMS's name for each module. A tied head is among them."""
-        table, layer = self.outer_weights(), self.layer_weights()
+        table = self.outer_weights()
         for number in range(self.config.num_hidden_layers):
-            for name, weight in layer.items():
-                stored = replace(weight, module=f"{self.layer_prefix}.{number}.{weight.module}")
-                table[f"base_model.layers.{number}.{name}"] = stored
+            for name, weight in self.weights_of_layer(number).items():
+                # An empty name is that of the layer itself.
+                module = f"{self.layer_prefix}.{number}.{weight.module}".removesuffix(".")
+                ours = f"base_model.layers.{number}.{name}".removesuffix(".")
+                table[ours] = replace(weight, module=module)
         return table | {HEAD: Weight("lm_head", table[EMBEDDING].shape)}
 
     @property

@@ -23,6 +23,8 @@ class VisionModel(Family):
     decoder_module: ClassVar[str] = "language_model"  # in transformers' model
     widens_heads: ClassVar[bool] = False  # whether IBM's plugin does so
     writes_special_tokens: ClassVar[bool] = False  # as a part of its answers
+    unused_modules: ClassVar[tuple[str, ...]] = ()  # of a checkpoint, such as those for audio
+    refused_inputs: ClassVar[tuple[str, ...]] = ()  # those that it takes beside text and images
     job = IMAGES
 
     @abstractmethod

@@ -11,11 +11,11 @@ from vllm_spyre.scheduler.request import Request
 from vllm_spyre.scheduler.resources.adapters import AdapterTurns
 from vllm_spyre.scheduler.resources.base import Resource
 from vllm_spyre.scheduler.resources.blocks import Blocks
-from vllm_spyre.scheduler.resources.images import ImageRoom
+from vllm_spyre.scheduler.resources.images import ImageRoom, image_spans
 from vllm_spyre.scheduler.rounds import Rounds
 from vllm_spyre.scheduler.shares import Order
 from vllm_spyre.scheduler.token_gap import TokenGapLimiter
-from vllm_spyre.shapes import BLOCK_SIZE, PagedLimits, chunk_end, round_up
+from vllm_spyre.shapes import BLOCK_SIZE, PagedLimits, chunk_end, end_outside, round_up
 
 # The longest run of chunks between two decode steps, and the most tokens that it may hold.
 BURST_CHUNKS = 4
@@ -113,6 +113,8 @@ class ContinuousScheduler(PlannedScheduler):
         if (first := _first_scored(request)) is not None:
             # A call gives logits for its last block only, so each scored block is a chunk.
             end = min(end, round_up(max(start, first) + 1, BLOCK_SIZE))
+        if self.deployment.model.two_way_images:
+            end = end_outside(image_spans(request), start, end, self.limits.chunk_size)
         return start, end
 
     def _plan_chunk(

@@ -51,7 +51,8 @@ def _continuous(config: VllmConfig, backend: Backend) -> Loaded:
     if not deployment.model.takes_images:
         return ContinuousRunner(choice, PagedDecoder(model, backend), backend, adapters), model
     queue = None
-    if choice.sampler and model_config.supports_multimodal_inputs:  # on the first rank alone
+    needs_tower = model_config.supports_multimodal_inputs and not deployment.refuses_images
+    if choice.sampler and needs_tower:  # on the first rank alone
         family = vision_model_of(model_config.hf_config)
         tower = VisionTower(family, download.weights_folder(config))
         queue = ImageQueue(tower, backend.activation_dtype, envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)

@@ -77,15 +77,13 @@ class SpyreWorker(WorkerBase):
         deployment = self.deployment
         if not deployment.mode.is_paged:
             return {}
+        # vLLM only counts blocks. To it the layers, which may differ, are one head of bytes.
+        size = deployment.block_bytes // BLOCK_SIZE // 2
         spec = AttentionSpec(
-            block_size=BLOCK_SIZE,
-            num_kv_heads=deployment.kv_heads_per_rank,
-            head_size=deployment.head_size,
-            dtype=getattr(torch, deployment.kv_dtype),
+            block_size=BLOCK_SIZE, num_kv_heads=1, head_size=size, dtype=torch.uint8
         )
         manager = ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
-        layers = range(deployment.model.layers)
-        return {f"layers.{layer}": KVCacheLayerConfig(manager, spec) for layer in layers}
+        return {"layers.0": KVCacheLayerConfig(manager, spec)}
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBNHC"]

@@ -74,6 +74,8 @@ class CpuBackend(EagerBackend):
             if not deployment.mode.generates:
                 return EncoderPlan(model)
             if self.attention is CPU_PAGED and deployment.tensor_parallel == 1:
+                if deployment.model.layer_caches:
+                    raise NoKernelError("layers that differ")
                 if deployment.head_size % HEAD_MULTIPLE:
                     raise NoKernelError(f"heads of {deployment.head_size} in one list")
                 graph = trace(model, deployment.model.layers, deployment.limits.max_model_len)

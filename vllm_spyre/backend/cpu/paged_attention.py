@@ -1,5 +1,6 @@
 """Paged attention by the `cpu` back end's kernels. The cache's layout is theirs."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,14 +9,14 @@ from fms.modules.attention import register_attention_op
 from vllm_spyre.backend.cpu import CPU_PAGED, HEAD_MULTIPLE
 from vllm_spyre.backend.cpu.kernels import attention, kv_cache
 from vllm_spyre.backend.cpu.lang.launch import run_step
-from vllm_spyre.deployment import Deployment
+from vllm_spyre.deployment import Deployment, LayerCache
 from vllm_spyre.shapes import BLOCK_SIZE
 
 
-def allocate_layer(deployment: Deployment) -> tuple[torch.Tensor, torch.Tensor]:
+def allocate_layer(deployment: Deployment, layer: LayerCache) -> tuple[torch.Tensor, torch.Tensor]:
     """Left unwritten, so that a block takes up no memory until it is first used."""
-    blocks, heads = deployment.limits.num_blocks, deployment.kv_heads_per_rank
-    shape = (blocks, heads, BLOCK_SIZE * deployment.cached_head_size)
+    blocks, heads = deployment.limits.num_blocks, layer.kv_heads
+    shape = (blocks, heads, BLOCK_SIZE * deployment.cached_head_size(layer))
     dtype = getattr(torch, deployment.kv_dtype)
     return torch.empty(shape, dtype=dtype), torch.empty(shape, dtype=dtype)
 
@@ -54,6 +55,7 @@ def attend(
     scale: float | None,
     sinks: torch.Tensor | None = None,
     sliding_window: int | None = 0,
+    lookahead: torch.Tensor | None = None,
     **inputs: Any,
 ) -> torch.Tensor:
     """`query` is [rows, tokens, heads, head size], and holds each row's last tokens before tkv."""
@@ -62,9 +64,23 @@ def attend(
     queries, output = _as_rows(query), torch.empty(query.shape)
     options = kvheads, scale, sinks, sliding_window or 0, query.shape[-1]
     scratch = attention.scratch(query.shape[2] // kvheads, query.shape[-1])
-    step = attention.attend(queries, _as_rows(output), key_cache, value_cache, *options, *scratch)
-    run_step(step, len(queries), inputs)
+    target, settings = _as_rows(output), (key_cache, value_cache, *options, *scratch)
+    run_step(attention.attend(queries, target, *settings), len(queries), inputs)
+    # An image's rows are computed again, as a chunk that ends with it and has no causal mask.
+    for rows in () if lookahead is None else _two_way_runs(lookahead):
+        tkv = inputs["current_tkv_mask"] - (len(queries) - rows.stop)
+        step = attention.attend(queries[rows], target[rows], *settings, False)
+        run_step(step, rows.stop - rows.start, inputs | {"current_tkv_mask": tkv})
     return output[..., :head_size].contiguous()
+
+
+def _two_way_runs(lookahead: torch.Tensor) -> Iterator[slice]:
+    """The runs of a chunk's tokens that all see up to the same one."""
+    last_seen = torch.arange(lookahead.shape[1]) + lookahead[0]
+    lasts, counts = last_seen.unique_consecutive(return_counts=True)
+    for last, count in zip(lasts.tolist(), counts.tolist(), strict=True):
+        if count > 1:
+            yield slice(last + 1 - count, last + 1)
 
 
 register_attention_op(CPU_PAGED.fms_name, store, attend)  # type: ignore[arg-type]

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from fms.modules.attention import register_attention_op
 
-from vllm_spyre.deployment import FP8, Deployment
+from vllm_spyre.deployment import FP8, Deployment, LayerCache
 from vllm_spyre.shapes import BLOCK_SIZE
 
 MANTISSA_BITS = 23  # of an fp32
@@ -20,10 +20,10 @@ FP8_TOP = 7  # a head's largest number is scaled to between 2**7 and 2**8, and F
 LEAST_EXPONENT = 127 - 40  # for a head of zeros
 
 
-def allocate_layer(deployment: Deployment) -> tuple[torch.Tensor, torch.Tensor]:
+def allocate_layer(deployment: Deployment, layer: LayerCache) -> tuple[torch.Tensor, torch.Tensor]:
     """Left unwritten, so that a block takes up no memory until it is first used."""
-    blocks, heads = deployment.limits.num_blocks, deployment.kv_heads_per_rank
-    shape = (blocks, BLOCK_SIZE, heads, deployment.head_size + (deployment.kv_dtype == FP8))
+    blocks, heads = deployment.limits.num_blocks, layer.kv_heads
+    shape = (blocks, BLOCK_SIZE, heads, layer.head_size + (deployment.kv_dtype == FP8))
     dtype = getattr(torch, deployment.kv_dtype)
     return torch.empty(shape, dtype=dtype), torch.empty(shape, dtype=dtype)
 
@@ -77,6 +77,7 @@ def attend(
     left_padded_prompt_mask: torch.Tensor,
     sinks: torch.Tensor | None = None,
     sliding_window: int = 0,
+    lookahead: torch.Tensor | None = None,
     **_: Any,
 ) -> torch.Tensor:
     """`query` is [rows, tokens, heads, head size], and holds each row's last tokens before tkv."""
@@ -104,10 +105,10 @@ def attend(
             for cache in (key_cache, value_cache)
         )
         of_queries, of_keys = torch.tensor(places)[:, None], torch.arange(start, stop)
-        visible = of_keys <= of_queries
+        own = slice(rows[0], rows[-1] + 1), slice(-tokens, None)
+        visible = of_keys <= of_queries + (0 if lookahead is None else lookahead[own].view(-1, 1))
         if sliding_window:
             visible &= of_keys > of_queries - sliding_window
-        own = slice(rows[0], rows[-1] + 1), slice(-tokens, None)
         queries = query[own].flatten(0, 1).transpose(0, 1)[None]
         if sinks is None:
             attended = F.scaled_dot_product_attention(

@@ -26,6 +26,7 @@ CARD = Capabilities(
     fp16_only=True,
     keeps_fp8=True,
     pads_encoders=True,
+    attends_ahead=False,
     has_own_memory=True,
     needs_sendnn=True,
 )

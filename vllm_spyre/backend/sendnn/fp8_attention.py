@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from vllm_spyre.deployment import Deployment
+from vllm_spyre.deployment import Deployment, LayerCache
 from vllm_spyre.models.fp8_extra import require_fp8_extra
 from vllm_spyre.shapes import BLOCK_SIZE
 
@@ -16,10 +16,9 @@ from fms_mo.aiu_addons.fp8.fp8_utils import ScaledTensor  # noqa: E402
 Layer = tuple[torch.Tensor, torch.Tensor]
 
 
-def allocate_layer(deployment: Deployment) -> Layer:
+def allocate_layer(deployment: Deployment, layer: LayerCache) -> Layer:
     """These only tell the compiler a shape: the real cache lives on the card."""
-    blocks, heads = deployment.limits.num_blocks, deployment.kv_heads_per_rank
-    shape = (blocks, BLOCK_SIZE, heads, deployment.head_size)
+    shape = (deployment.limits.num_blocks, BLOCK_SIZE, layer.kv_heads, layer.head_size)
     zeros = (torch.from_numpy(np.zeros(shape, dtype=np.uint8)) for _ in range(2))
     keys, values = (ScaledTensor(data.view(torch.float8_e4m3fn), torch.ones(1)) for data in zeros)
     return keys, values

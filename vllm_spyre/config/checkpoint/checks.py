@@ -3,6 +3,7 @@
 from functools import partial
 
 from vllm.config import ModelConfig, VllmConfig
+from vllm.config.multimodal import AudioDummyOptions, VideoDummyOptions
 from vllm.exceptions import VLLMValidationError
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.sampling_params import SamplingParams
@@ -26,6 +27,7 @@ def read_checkpoint(config: VllmConfig, spec: ModelSpec, adapter: str | None) ->
     model, is_random = config.model_config, config.load_config.load_format == "dummy"
     if spec.takes_images:
         choose_processor(model)
+        _allow_only_images(model)
     # Random weights, and plans for cards that are not here, need only config.json.
     if not is_random and ABSENT_CARDS_KEY not in config.additional_config:
         if model.runner_type == "generate":
@@ -37,6 +39,18 @@ def read_checkpoint(config: VllmConfig, spec: ModelSpec, adapter: str | None) ->
     elif adapter:
         check_adapter_base(is_random, spec.weight_format)
         warn_of_another_base(open_adapter(config, adapter), model.model)
+
+
+def _allow_only_images(model: ModelConfig) -> None:
+    """With a limit of 0, vLLM refuses a request before it fetches or decodes such a file."""
+    limits = model.get_multimodal_config().limit_per_prompt
+    for modality in vision_model_of(model.hf_config).refused_inputs:
+        if modality in limits and limits[modality].count:
+            raise ConfigError(
+                f"--limit-mm-per-prompt allows {modality}, but only text and images are served. "
+                f"Remove {modality} from it."
+            )
+        limits[modality] = {"audio": AudioDummyOptions, "video": VideoDummyOptions}[modality](0)
 
 
 def _adopt_sampling_defaults(model: ModelConfig, spec: ModelSpec) -> None:

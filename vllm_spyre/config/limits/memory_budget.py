@@ -56,7 +56,7 @@ def adapter_bytes(placement: Placement) -> int:
     if not (adapters := placement.adapters):
         return 0
     model, ranks = placement.model, placement.tensor_parallel
-    heads = 2 * (model.heads // ranks + placement.kv_heads_per_rank) * placement.head_size
+    heads = 2 * (model.heads // ranks * placement.head_size + _kv_width(placement))
     sides = 7 * model.hidden_size + heads + 3 * model.intermediate_size // ranks
     width = round_up(
         adapters.slots * adapters.rank, BLOCK_SIZE if placement.backend.compiles else 1
@@ -76,6 +76,10 @@ def _weights(placement: Placement) -> int:
     return weight_bytes(placement) + (embedding + widening) * DTYPE_BYTES[placement.dtype] + tower
 
 
+def _kv_width(placement: Placement) -> int:
+    return max(layer.width for layer in placement.caches)
+
+
 def _activations(placement: Placement, tokens: int) -> int:
     model = placement.model
     sharded = 3 * model.intermediate_size + 8 * model.heads * placement.head_size
@@ -91,8 +95,7 @@ def _paged_workspace(placement: Placement, limits: PagedLimits) -> int:
     tokens = max(limits.chunk_size, limits.max_batch)
     inputs = 8 * (3 * tokens + limits.max_volume // BLOCK_SIZE)
     # A chunk's mask, and two copies of one sequence's keys and values.
-    kv_width = placement.kv_heads_per_rank * placement.head_size
-    attention = limits.max_tkv * (2 * limits.chunk_size + 4 * kv_width) * FLOAT
+    attention = limits.max_tkv * (2 * limits.chunk_size + 4 * _kv_width(placement)) * FLOAT
     kept_rows = max(limits.max_sampled_rows, BLOCK_SIZE)
     logits = _logits(placement, kept_rows, max(limits.max_batch, BLOCK_SIZE))
     model = placement.model

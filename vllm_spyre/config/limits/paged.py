@@ -280,7 +280,8 @@ def _call_cost(base: Placement) -> int:
     else:
         head_size, has_fp8_cache = model.card_head_size, model.fp8_weights or base.kv_dtype == FP8
     weights = model.parameters * (1 if model.fp8_weights else 2) // ranks
-    token = 2 * model.layers * model.kv_heads_on(ranks) * head_size * (1 if has_fp8_cache else 2)
+    width = sum(layer.width for layer in model.caches_on(ranks, head_size))
+    token = 2 * width * (1 if has_fp8_cache else 2)
     return weights // token
 
 

@@ -101,6 +101,8 @@ def _graphs(placement: Placement, limits: Limits) -> Iterator[str]:
         yield f"The card's compiler has refused heads of 64, as these are. If it does here: {fix}."
     elif placement.head_size != WIDE_HEAD:
         yield f"IBM lists no decoder with heads of {placement.head_size}, only of {WIDE_HEAD}."
+    if placement.refuses_images:
+        yield "Only text is served: the card has no attention in both directions, for its images."
     if placement.adapters:
         yield (
             "--enable-lora adds an input and matmuls to the graphs, and nobody has compiled them "

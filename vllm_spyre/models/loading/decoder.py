@@ -32,7 +32,8 @@ def load_decoder(
     """Return this rank's part of the model."""
     decoder, limits = weights.decoder, deployment.limits
     positions = limits.max_tkv
-    if deployment.backend.compiles:  # the RoPE table is a weight of the graph, and IBM's is so long
+    # FMS's RoPE table is a weight of the graph, and IBM's is so long.
+    if deployment.backend.compiles and decoder.rope:
         positions = max(decoder.config.max_position_embeddings, limits.max_model_len)
     model = build_skeleton(decoder, deployment.head_size, positions, limits.max_model_len, group)
     quantized = set()

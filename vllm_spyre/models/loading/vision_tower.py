@@ -58,7 +58,8 @@ class _StoredTower:
     def __init__(self, model: torch.nn.Module, family: VisionModel, folder: Path) -> None:
         self._model, self._checkpoint = model, Checkpoint(folder)
         self._quantization = family.decoder.quantization
-        keys = {key for key in self._checkpoint.shapes if not key.startswith(DECODER_PREFIX)}
+        others = (DECODER_PREFIX, *family.unused_modules)
+        keys = {key for key in self._checkpoint.shapes if not key.startswith(others)}
         is_nested = any(key.startswith(NESTED_TOWER) for key in keys)
         self._tower = NESTED_TOWER if is_nested else TOWER
         linears = {
@@ -69,12 +70,13 @@ class _StoredTower:
         self._compressed = find_compressed(
             self._checkpoint, self._quantization, linears, self._scheme_of
         )
-        keys -= {self._key(name) for name, _ in model.named_buffers()}
-        shapes = {self._key(name): tuple(each.shape) for name, each in model.named_parameters()}
+        stored = model.state_dict()  # the parameters, and the buffers that were trained
+        keys -= {self._key(name) for name, _ in model.named_buffers() if name not in stored}
+        shapes = {self._key(name): tuple(each.shape) for name, each in stored.items()}
         check_tensors(self._checkpoint, keys, shapes, self._compressed, self._quantization)
 
     def load(self) -> None:
-        for name, parameter in self._model.named_parameters():
+        for name, parameter in self._model.state_dict().items():
             matrix = self._compressed.get((key := self._key(name)).removesuffix(".weight"))
             tensor = matrix.restore() if matrix else self._checkpoint.read(key)
             check_is_plain(self._checkpoint, key, tensor)

@@ -20,6 +20,11 @@ REUSED_UUID = "An image's uuid is that of another image, of another size. Give e
 Images = dict[int, MultiModalFeatureSpec]  # by index in the request's mm_features
 
 
+def image_spans(request: Request) -> list[range]:
+    places = (image.mm_position for image in request.mm_features)
+    return [range(place.offset, place.offset + place.length) for place in places]
+
+
 class ImageRoom(Resource):
     """A request holds room for all the images that it has yet to read, or for none."""
 

@@ -62,20 +62,21 @@ def attend(
     head_size: int,
     turns: Pointer,
     merged: Pointer,
+    causal: bool = True,
 ) -> None:
     """A task is one KV head's queries in a span of tokens: and one segment, if spans are few.
 
     A token sees `window` keys, its own among them, or all if that is 0. A head's sink is one more
-    score, which has no value.
+    score, which has no value. If not `causal`, a token also sees all the later ones of its call.
     """
     group = queries.width // head_size // kv_heads
-    heads = _Heads(key_cache, value_cache, kv_heads, group, head_size, window, causal=True)
+    heads = _Heads(key_cache, value_cache, kv_heads, group, head_size, window, causal)
     span_tokens, tokens = _span_tokens(group), job.rows // job[Field.SEQUENCES]
     per_head = ir.ceil_div(tokens, span_tokens)
     spans = job[Field.SEQUENCES] * kv_heads * per_head
     is_split = spans < ir.minimum((job[Field.THREADS] - 1) * 4, MOST_SPLIT)
     parts = ir.ceil_div(job[Field.TABLE_WIDTH] * BLOCK_SIZE, SEGMENT)
-    if window:
+    if window and causal:
         parts = ir.minimum(parts, (window + span_tokens) // SEGMENT + 2)
     for task in job.share(spans * ir.select(is_split, parts, 1), one_by_one=True):
         part, number = task // spans, task % spans
@@ -86,7 +87,8 @@ def attend(
         table += left_pad // BLOCK_SIZE
         seen = job.input(Field.CURRENT_TKV_MASK)[sequence] - left_pad - tokens + first + 1
         count = ir.minimum(tokens - first, span_tokens) * group
-        span = _Span(heads, head, sequence * tokens + first, count, seen, table.__getitem__)
+        row, later = sequence * tokens + first, tokens - first - 1
+        span = _Span(heads, head, row, count, seen, table.__getitem__, later)
 
         lowest, stop = span.passed(0) // SEGMENT, ir.ceil_div(span.seen_by(count - 1), SEGMENT)
         shared = merged + number * (heads.capacity * heads.total.records.width)
@@ -180,14 +182,15 @@ class _Span:
     count: Value
     seen: Value  # the tokens up to the last that the first query sees
     block_at: Callable[[Value], Value]
+    later: Index = 0  # the tokens after those, which all queries see if they are not causal
 
     def seen_by(self, query: Index) -> Value:
-        return self.seen + query // self.heads.group if self.heads.causal else self.seen
+        return self.seen + (query // self.heads.group if self.heads.causal else self.later)
 
     def passed(self, query: Index) -> Value:
         """The tokens that lie before a query's window."""
-        window = self.heads.window
-        return ir.maximum(self.seen_by(query) - window, 0) if window else ir.value_of(0)
+        window, own = self.heads.window, self.seen + query // self.heads.group
+        return ir.maximum(own - window, 0) if window else ir.value_of(0)
 
     def load(self, queries: Rows, scale: float | None) -> None:
         heads, lanes = self.heads, processor().lanes

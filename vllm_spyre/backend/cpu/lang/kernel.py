@@ -115,6 +115,7 @@ def kernel(write: Callable[..., None]) -> Callable[..., Step]:
     are_rows = [parameter.annotation in (Rows, Rows | None) for parameter in parameters]
 
     def bind(*arguments: Any) -> Step:
+        arguments += tuple(parameter.default for parameter in parameters[len(arguments) :])
         forms, addresses = [], []
         for argument, is_rows in zip(arguments, are_rows, strict=True):
             if not isinstance(argument, torch.Tensor):
