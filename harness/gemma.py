@@ -92,5 +92,5 @@ def _save(folder, kind, config):
         elif tensor.ndim == 1 or "vision" in name:
             tensor.add_(torch.randn_like(tensor) * 0.1)
         if name.endswith("q_norm.weight"):  # scores are not scaled, so real ones are small too
-            tensor.mul_(0.4)
+            tensor.mul_(1.6 / len(tensor) ** 0.5)
     model.half().save_pretrained(folder)

@@ -11,8 +11,10 @@ from harness.gemma import GLOBAL, LARGE_KIND, SMALL_KIND, TEXT, WINDOWED, save_g
 from harness.reference import random_tokens, reference_logprobs
 from harness.vision import rewrite_weights
 from vllm_spyre.backend.registry import create_backend
+from vllm_spyre.deployment import FP8
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.models.registry import describe_model
+from vllm_spyre.settings import Settings
 
 SEQUENCES = [random_tokens(150), [7, 0, 9, 0, 5]]  # two chunks, beyond the window
 KINDS = {
@@ -77,6 +79,22 @@ def assert_matches_transformers(folder, *setup, tolerance=1e-3, **fields):
 @pytest.mark.parametrize("kind", KINDS)
 def test_text_matches_transformers(gemma, kind, backend, mode):
     assert_matches_transformers(gemma(kind), backend, mode)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("fields", "tolerance"),
+    [
+        ({}, 1e-3),
+        ({"dtype": "bfloat16"}, 0.1),
+        ({"kv_dtype": FP8}, 0.4),
+        ({"dtype": "bfloat16", "settings": Settings(cpu_weights="int8")}, 0.2),
+    ],
+)
+def test_the_kernels_take_the_published_heads(tmp_path, fields, tolerance):
+    heads = {"head_dim": 256, "global_head_dim": 512, "initializer_range": 0.05}
+    folder = save_gemma_text(tmp_path, **SMALL_KIND | {"hidden_size_per_layer_input": 32}, **heads)
+    assert_matches_transformers(folder, "cpu", tolerance=tolerance, **fields)
 
 
 def test_keys_of_layers_that_share_a_cache_are_left_unread(tmp_path):

@@ -63,7 +63,8 @@ def check_request(prompt: EngineInput, params: SamplingParams | PoolingParams) -
         check_sampling_params(params, deployment.model.vocab_size)
         check_against_tokenizer(params, front_end)
         if deployment.model.two_way_images and (places := prompt.get("mm_placeholders")):
-            _check_two_way_images(deployment, [at.length for at in places.get("image", ())], params)
+            lengths = [place.length for each in places.values() for place in each]
+            _check_two_way_images(deployment, lengths, params)
         if not deployment.mode.is_paged:
             _check_fits_a_shape(deployment, model, budget, len(tokens), params)
         apply_defaults(params, front_end, len(tokens), budget)

@@ -46,6 +46,8 @@ def with_salt(prompt: Any) -> Any:
 def with_image_keys(renderer: BaseRenderer, prompt: Any) -> Any:
     """vLLM takes a uuid as the key, so each image gets its key as its uuid."""
     salt, keys = prompt.get("cache_salt"), {}
+    if others := sorted(prompt["multi_modal_data"].keys() & {"audio", "video"}):
+        raise VLLMValidationError(f"Only text and images are served. Leave out the {others[0]}.")
     data = {modality: as_shown(items) for modality, items in prompt["multi_modal_data"].items()}
     media = renderer.get_mm_processor().info.parse_mm_data(data)
     given = parse_mm_uuids(prompt.get("multi_modal_uuids"))
