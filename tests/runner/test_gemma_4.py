@@ -7,7 +7,16 @@ import pytest
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 
-from harness.engines import NGRAM, assert_matches_transformers, generate, greedy, make_config, make_llm, scheduler_of, worker_of
+from harness.engines import (
+    NGRAM,
+    assert_matches_transformers,
+    generate,
+    greedy,
+    make_config,
+    make_llm,
+    scheduler_of,
+    worker_of,
+)
 from harness.gemma import LARGE_KIND, SMALL_KIND, save_gemma
 from harness.server import serve
 from harness.vision import IMAGE, assert_greedy, chat, picture, save_decoder_adapter
@@ -182,7 +191,9 @@ def test_a_server_with_two_ranks(request, model, backend):
         options = {"max_tokens": 4, "temperature": 0, "logprobs": True, "return_token_ids": True}
         body = server.post("/v1/chat/completions", messages=chat(*parts), **options).json()
         clip = {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}}
-        refusal = server.post("/v1/chat/completions", messages=[{"role": "user", "content": [clip]}])
+        refusal = server.post(
+            "/v1/chat/completions", messages=[{"role": "user", "content": [clip]}]
+        )
     (choice,) = body["choices"]
     logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
     assert_greedy(model, parts, body["prompt_token_ids"], choice["token_ids"], logprobs, 0.01)

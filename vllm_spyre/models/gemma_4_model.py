@@ -42,7 +42,9 @@ class Rotations(nn.Module):
         super().__init__()
         own, rope = config.per_layer_config[kind], config.rope_parameters[kind]
         with torch.device("cpu"):  # it is not loaded, as the weights are
-            frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, own.head_dim, 2) / own.head_dim)
+            frequencies = 1 / rope["rope_theta"] ** (
+                torch.arange(0, own.head_dim, 2) / own.head_dim
+            )
             if rope["rope_type"] != "default":
                 frequencies, _ = ROPE_INIT_FUNCTIONS[rope["rope_type"]](own, layer_type=kind)
             angles = torch.outer(torch.arange(positions).float(), frequencies)[:, None]
@@ -105,7 +107,9 @@ class Attention(nn.Module):
         else:
             sinks = queries.new_full((self.heads,), NO_SINK)
             inputs = inputs | {"sinks": sinks, "sliding_window": self.window}
-        attend = operators["compute_prefill" if operators["is_prefill"](**inputs) else "compute_decode"]
+        attend = operators[
+            "compute_prefill" if operators["is_prefill"](**inputs) else "compute_decode"
+        ]
         heads = attend(queries, *cache, self.heads, self.kv_heads, 0.0, self.scale_factor, **inputs)
         output = self.dense(heads.flatten(2))
         if self._group is not None:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, astuple, dataclass, fields, replace
 from pathlib import Path
+from statistics import fmean
 
 import msgspec
 
@@ -37,7 +38,7 @@ class Preset:
         read = weight_bytes(placement) * cards * used / model.parameters
         weights = float(f"{read:.3g}") / cards / self.bytes_per_second  # as in 16.3 GB
         flop = prefill_tokens / cards / self.flops  # the time of one for each token of a call
-        per_key = 4 * model.layers * model.heads * placement.head_size
+        per_key = 4 * model.layers * model.heads * fmean(c.head_size for c in placement.caches)
         return Costs(
             max(weights, 2 * used * flop),
             weights,

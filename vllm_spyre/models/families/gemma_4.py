@@ -171,7 +171,9 @@ class Gemma4Text(Decoder):
             return
         yield from super().objections()
         for kind in dict.fromkeys(kinds):
-            sizes = {replace(each.size, intermediate=0) for each in self.layers if each.kind == kind}
+            sizes = {
+                replace(each.size, intermediate=0) for each in self.layers if each.kind == kind
+            }
             if len(sizes) > 1:
                 yield f"its {kind} layers differ in their heads (per_layer_config)"
             if any(size.heads % size.kv_heads for size in sizes):
