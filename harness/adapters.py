@@ -25,6 +25,20 @@ UNLIKE = {
     },
 }
 VOCABULARY = {"target_modules": ["embed_tokens", "lm_head", "q_proj"], "lora_alpha": 1}
+INVOCATION = [300, 301, 302]  # random prompts have none of these tokens
+
+
+def activated(invocation=INVOCATION):
+    """The options of an activated LoRA."""
+    return {"alora_invocation_tokens": invocation, "task_type": "CAUSAL_LM"}
+
+
+def invoking(prompt, *starts):
+    """`prompt`, with the invocation written over it at each of `starts`."""
+    prompt = list(prompt)
+    for start in starts:
+        prompt[start : start + len(INVOCATION)] = INVOCATION
+    return prompt
 
 
 def _load(base):
@@ -85,6 +99,22 @@ def peft_logprobs(base, adapter, tokens):
     if adapter is None:
         return reference_logprobs(base, tokens)
     return _adapted(base, str(adapter))(torch.tensor([list(tokens)])).logits[0].log_softmax(-1)
+
+
+@torch.no_grad()
+def peft_generated_logprobs(base, adapter, prompt, tokens):
+    """Of `tokens`, when PEFT's generate() is made to choose them. It looks for an invocation in
+    the prompt alone, while one pass over the whole text would also find a generated one."""
+    output = _adapted(base, str(adapter)).generate(
+        input_ids=torch.tensor([prompt]),
+        attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+        max_new_tokens=len(tokens),
+        eos_token_id=None,
+        prefix_allowed_tokens_fn=lambda _, text: [tokens[len(text) - len(prompt)]],
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.cat(output.logits).log_softmax(-1)[range(len(tokens)), list(tokens)]
 
 
 def assert_scores_match_peft(base, adapter, prompt, tokens, logprobs, tolerance=0.01):

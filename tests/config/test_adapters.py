@@ -4,12 +4,21 @@ from argparse import Namespace
 
 import pytest
 
-from harness.adapters import VOCABULARY, rewrite_adapter, save_adapter, save_unlike_adapters
+from harness.adapters import (
+    INVOCATION,
+    VOCABULARY,
+    activated,
+    retrained,
+    rewrite_adapter,
+    save_adapter,
+    save_unlike_adapters,
+)
 from harness.encoders import save_encoder
 from harness.engines import SMALL, deployment_of, make_config, static_shapes
 from harness.tiny_models import VOCAB_SIZE, save_fp8
 from vllm_spyre.backend.sendnn.manifest import manifest_of
 from vllm_spyre.config.limits.memory_budget import memory_budget
+from vllm_spyre.tools.acceptance.cases import cases_for
 
 
 @pytest.fixture(scope="module")
@@ -81,3 +90,33 @@ def test_bases_that_are_left_out(tiny_llama, paths, tmp_path):
         deploy(save_fp8(tiny_llama, tmp_path)[0], paths)
     with pytest.raises(ValueError, match="pooling models"):
         deploy(save_encoder(tmp_path / "encoder", "BertModel"), {}, "eager")
+
+
+@pytest.mark.parametrize(
+    ("trained", "config", "message"),
+    [
+        ({}, activated("<guard>"), r"is damaged.*\.alora_invocation_tokens"),
+        ({}, activated([1, True]), r"is damaged.*\.alora_invocation_tokens\[1\]"),
+        ({}, activated([]), "alora_invocation_tokens are empty"),
+        ({}, activated([1, VOCAB_SIZE]), f"{VOCAB_SIZE} in its alora_invocation_tokens is not"),
+        ({}, activated([-1]), "-1 in its alora_invocation_tokens is not"),
+        ({}, activated() | {"task_type": None}, 'Set "task_type": "CAUSAL_LM"'),
+        ({}, {"invocation_string": "<guard>"}, "in the old form"),
+        (VOCABULARY, activated(), "activated LoRA on model.embed_tokens"),
+        ({"modules_to_save": ["lm_head"]}, activated(), "so it needs the base's weights"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:aLoRA is currently")
+def test_a_bad_activated_lora(tiny_llama, tmp_path, trained, config, message):
+    path = rewrite_adapter(save_adapter(tiny_llama, tmp_path, **trained), retrained, **config)
+    with pytest.raises(ValueError, match=message):
+        deploy(tiny_llama, {"guard": path})
+
+
+def test_an_activated_lora_is_not_merged_but_is_invoked_by_check(tiny_llama, tmp_path):
+    path = save_adapter(tiny_llama, tmp_path, **activated())
+    with pytest.raises(ValueError, match="VLLM_SPYRE_LORA_ADAPTER cannot merge it"):
+        make_config(tiny_llama, env={"VLLM_SPYRE_LORA_ADAPTER": path})
+    cases = {case.name: case for case in cases_for(deploy(tiny_llama, {"guard": path}, **SMALL))}
+    ((request,),) = cases["adapter guard"].waves
+    assert [token for token in request.prompt if token in INVOCATION] == INVOCATION

@@ -11,7 +11,7 @@ from vllm.distributed.kv_events import KVEventBatch
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.kv_cache_utils import get_block_hash, maybe_convert_block_hash
 
-from harness.adapters import lora_requests, save_adapter
+from harness.adapters import INVOCATION, activated, invoking, lora_requests, save_adapter
 from harness.engines import greedy, make_llm, scheduler_of
 from harness.reference import random_tokens
 from tests.support.stressed_engines import POISON, TIGHT, adapters_of
@@ -46,11 +46,15 @@ class Index:
                 tokens = event["token_ids"][place * BLOCK_SIZE :][:BLOCK_SIZE]
                 name = self._names[block] = (*name, *(event["extra_keys"][place] or ()), *tokens)
                 self.copies[block] += 1
+                assert event["lora_name"] in (None, *(event["extra_keys"][place] or ())[:1])
 
     def hit(self, prompt, adapter=None, salt=None):
+        first = prompt.index(INVOCATION[0]) if INVOCATION[0] in prompt else 0
         held, name = {self._names[block] for block in +self.copies}, ()
         for start in range(0, len(prompt), BLOCK_SIZE):
-            keys = filter(None, [adapter and adapter.lora_name, not start and salt])
+            is_adapted = adapter and first < start + BLOCK_SIZE
+            offset = is_adapted and max(first - start, 0)
+            keys = filter(None, [is_adapted and adapter.lora_name, not start and salt, offset])
             name = (*name, *keys, *prompt[start : start + BLOCK_SIZE])
             if name not in held:
                 break
@@ -116,6 +120,27 @@ def test_it_foretells_each_hit_through_evictions_adapters_and_salts(watched, mod
     )
     assert hits.keys() == {0, 64, 128}
     assert any(event["type"] == "BlockRemoved" for event in watched.index.events)
+
+
+def test_activated_loras_share_what_lies_before_the_invocation(watched, model, tmp_path):
+    one, other = (
+        LoRARequest(name, number, save_adapter(model, tmp_path / name, number, **activated()))
+        for number, name in enumerate(["one", "other"], 20)
+    )
+    prompt = invoking(random_tokens(250, 60), 70)
+    assert watched.hit(prompt, one, "secret") == 0
+    stored = [e for e in watched.index.events if e["type"] == "BlockStored"][-3:]
+    assert [(event["lora_name"], event["lora_id"], event["extra_keys"]) for event in stored] == [
+        (None, None, [["secret"]]),
+        ("one", 20, [["one", 6]]),  # the same chunk filled both of these
+        ("one", 20, [["one"]]),
+    ]
+    askers = [(one, "secret"), (None, "secret"), (other, "secret"), (one, None)]
+    assert [watched.hit(prompt, *asker) for asker in askers] == [192, 64, 64, 0]
+    rng = random.Random(0)
+    for _ in range(30):
+        prompt = invoking(random_tokens(200, 61), rng.choice([0, 62, 64, 130, 195]))
+        watched.hit(prompt, rng.choice([None, one, other]), rng.choice([None, "secret"]))
 
 
 def test_preemption(watched):

@@ -1,9 +1,10 @@
 """Images, adapters and grammars in one engine, against PEFT."""
 
 import pytest
+import transformers
 from vllm.sampling_params import StructuredOutputsParams
 
-from harness.adapters import lora_requests, rewrite_adapter
+from harness.adapters import activated, lora_requests, rewrite_adapter
 from harness.engines import SMALL, greedy, make_config, make_llm
 from harness.vision import assert_greedy, chat, picture, save_decoder_adapter
 
@@ -15,15 +16,17 @@ WORDS = {"target_modules": ["embed_tokens", "lm_head", "down_proj"], "lora_alpha
 )
 def test_each_chat_gets_its_own_image_and_adapter(request, tmp_path, family, backend):
     model = request.getfixturevalue(family)
+    invocation = transformers.AutoTokenizer.from_pretrained(model).encode("assistant")
     paths = {
         "a": save_decoder_adapter(model, tmp_path / "a"),
         "b": save_decoder_adapter(model, tmp_path / "b", 1, **WORDS),
+        "guard": save_decoder_adapter(model, tmp_path / "guard", 2, **activated(invocation)),
     }
     named = {"lora_modules": paths}
     llm = make_llm(model, backend, **SMALL, enable_lora=True, max_loras=1, additional_config=named)
     # Each image meets each adapter, so a prefix that was cached under another would show.
     adapters = [None, *lora_requests(paths)] * 3
-    chats = [["Read this.", picture(150, 100, seed // 3)] for seed in range(6)] + [["Text."]] * 3
+    chats = [["Read this.", picture(150, 100, seed // 4)] for seed in range(8)] + [["Text."]] * 4
     bound = greedy(8, structured_outputs=StructuredOutputsParams(regex="[a-c]{30}"))
     outputs = llm.chat(
         [chat(*parts) for parts in chats * 2],

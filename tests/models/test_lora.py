@@ -10,6 +10,7 @@ import transformers
 
 from harness.adapters import (
     VOCABULARY,
+    activated,
     peft_logprobs,
     retrained,
     rewrite_adapter,
@@ -144,7 +145,7 @@ def test_what_is_refused_peft_can_merge(tiny_llama, tmp_path, options, message):
     [
         (dict, {"peft_type": "IA3"}, "IA3, and only LORA is served. Merge it"),
         (dict, {"peft_type": "PREFIX_TUNING"}, r"only LORA is served\.$"),
-        (dict, {"alora_invocation_tokens": [1]}, r"activated LoRA.*cannot be merged either\.$"),
+        (dict, activated(), "activated LoRA.*VLLM_SPYRE_LORA_ADAPTER cannot merge it"),
         (dict, {"task_type": "SEQ_CLS"}, "a classifier"),
         (dict, {"r": "4"}, "is damaged"),
         (dict, {"target_modules": "("}, "is damaged"),

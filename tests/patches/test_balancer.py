@@ -56,6 +56,16 @@ def test_api_servers_agree_on_who_shares_a_cache(config, field, one, other):
     assert send(idle_balancer(config), **{field: one}) == 1
 
 
+@pytest.mark.parametrize(("invocation", "rank"), [("450,451", 1), ("10,11", 0)])
+def test_an_activated_lora_shares_the_base_models_prefix(config, invocation, rank):
+    guard = LoRARequest("guard", 1, f"guard@digest,{invocation}")
+    send(idle_balancer(config), data_parallel_rank=1)
+    assert send(idle_balancer(config), lora_request=guard) == rank
+    other = range(1, 500)
+    send(idle_balancer(config), other, data_parallel_rank=1, lora_request=guard)
+    assert send(idle_balancer(config), other) == rank
+
+
 def test_a_request_that_names_its_rank_or_reads_no_cache_is_left_alone(config):
     send(idle_balancer(config, 3), data_parallel_rank=2)
     assert send(idle_balancer(config, 3), data_parallel_rank=1) == 1

@@ -117,6 +117,12 @@ def test_adapter_digests(tiny_llama, tmp_path):
     assert keys_after_saving(1) == keys_after_saving(2)
 
 
+def test_shared_blocks():
+    adapter = LoRARequest("a", 1, "path@digest,7")  # its invocation is token 7
+    request = Request("id", [1] * 64 + [7], SamplingParams(), None, lora_request=adapter)
+    assert unwrap(generate_block_hash_extra_keys)(request, 0, 64, 0) != (None, 0)
+
+
 def test_cohere_prompts():
     without_prompts = SimpleNamespace(task_instructions=None)
     with pytest.raises(ValueError, match="search_query"):

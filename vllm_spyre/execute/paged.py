@@ -39,11 +39,12 @@ class PagedDecoder:
         wanted: int = 1,
         adapter: int = 0,
         splices: Iterable[Splice] = (),
+        adapted_from: int = 0,
     ) -> torch.Tensor:
         """Compute tokens [start, end). Return the logits of the last `wanted`, all in one block."""
         layout = shapes.chunk_layout(start, end, blocks, self._limits.chunk_size)
         slot = adapter if self._has_adapters else None
-        inputs = self._embedded(chunk_inputs(layout, tokens, wanted, slot))
+        inputs = self._embedded(chunk_inputs(layout, tokens, wanted, slot, adapted_from))
         for positions, embeddings in splices:
             inputs.tokens[0, positions - start + layout.fresh.start] = embeddings
         return self._as_float32(self._call(inputs))

@@ -21,8 +21,17 @@ def _column(values: Sequence[int]) -> torch.Tensor:
     return torch.from_numpy(np.array(values, dtype=np.int64).reshape(-1, 1))
 
 
+def _adapter_ids(layout: ChunkLayout, adapter: int, adapted_from: int) -> torch.Tensor:
+    positions = torch.arange(layout.size) + layout.positions.start - layout.columns.start
+    return torch.where(positions[None] < adapted_from, 0, adapter)
+
+
 def chunk_inputs(
-    layout: ChunkLayout, tokens: Sequence[int], wanted: int = 1, adapter: int | None = None
+    layout: ChunkLayout,
+    tokens: Sequence[int],
+    wanted: int = 1,
+    adapter: int | None = None,
+    adapted_from: int = 0,
 ) -> PagedInputs:
     """`tokens` is the whole sequence. Fillers are token 0 at position 0."""
     left, right = [0] * layout.columns.start, [0] * (layout.size - layout.columns.stop)
@@ -36,7 +45,7 @@ def chunk_inputs(
         block_table=_indices([layout.table]),
         current_tkv_mask=_indices([layout.tkv]),
         left_padded_prompt_mask=_indices([layout.left_pad]),
-        adapter_ids=None if adapter is None else torch.full((1, layout.size), adapter),
+        adapter_ids=None if adapter is None else _adapter_ids(layout, adapter, adapted_from),
         fresh=layout.fresh,
         wanted=wanted,
     )

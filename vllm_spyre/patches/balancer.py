@@ -12,6 +12,7 @@ from vllm_spyre import host
 from vllm_spyre.deployment import Deployment
 from vllm_spyre.frontend.prefix_router import PrefixRouter, Prompt
 from vllm_spyre.log import get_logger
+from vllm_spyre.models.loading.invocation import first_adapted
 
 logger = get_logger(__name__)
 
@@ -24,7 +25,10 @@ class _Routing:
     def prompt_of(self, request: Any) -> Prompt:
         """A request's n completions come one after another, and share its list of tokens."""
         tokens, adapter = request.prompt_token_ids, request.lora_request
-        marks = [(0, request.cache_salt), (0, adapter and (adapter.lora_name, adapter.lora_path))]
+        marks = [(0, request.cache_salt)]
+        if adapter:
+            path = adapter.lora_path
+            marks.append((first_adapted(path, tokens), (adapter.lora_name, path)))
         marks += [(each.mm_position.offset, each.identifier) for each in request.mm_features or ()]
         if not (self._last and self._last[0] is tokens and self._last[1] == marks):
             self._last = tokens, marks, Prompt.of(tokens, marks)

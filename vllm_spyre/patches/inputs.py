@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from functools import cache
 from inspect import signature
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,6 +12,7 @@ from vllm.entrypoints.pooling.embed.io_processor import EmbedIOProcessor
 from vllm.entrypoints.pooling.embed.protocol import CohereEmbedRequest
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
+from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.llm_engine import LLMEngine
@@ -22,8 +24,13 @@ from vllm_spyre.errors import ConfigError
 from vllm_spyre.frontend.admission import current_front_end
 from vllm_spyre.frontend.caller import current_caller, current_tenant
 from vllm_spyre.frontend.prompts import name_prompt
-from vllm_spyre.frontend.request_budget import current_budget
+from vllm_spyre.frontend.request_budget import current_budget, is_beam_step
+from vllm_spyre.log import get_logger
+from vllm_spyre.models.loading.invocation import first_adapted
+from vllm_spyre.models.loading.lora import Stamp
 from vllm_spyre.models.loading.sentence_spec import DOCUMENT, QUERY
+
+logger = get_logger(__name__)
 
 COHERE_NAMES = {"search_query": QUERY, "search_document": DOCUMENT}
 # For each engine: the stamp that each id and path had when it was loaded.
@@ -46,12 +53,16 @@ def process_inputs(
         call = signature(process).bind(*args, **kwargs)
         if adapter := call.arguments.get("lora_request"):
             call.arguments["lora_request"] = _stamped(front_end, adapter, adapter.load_inplace)
+            _check_beams(call.arguments["lora_request"], params)
         args, kwargs = call.args, call.kwargs
     token = current_front_end.set(front_end)
     try:
         request = process(*args, **kwargs)
     finally:
         current_front_end.reset(token)
+    if (adapter := request.lora_request) and not _acts_on(adapter, request.prompt_token_ids):
+        _warn_of_no_invocation(adapter.lora_name)
+        request.lora_request = None
     if caller := current_caller.get():
         request.trace_headers = {**(request.trace_headers or {}), **caller.client.as_headers()}
     if tenant := current_tenant():
@@ -59,6 +70,31 @@ def process_inputs(
         # The screen has refused what a client asked for. This is for defaults and vLLM's own.
         request.priority = max(request.priority, tenant.highest_priority)
     return request
+
+
+def _check_beams(adapter: LoRARequest, params: Any) -> None:
+    """vLLM sends each step as a new prompt, so a beam's own text could move the invocation."""
+    if not (isinstance(params, SamplingParams) and Stamp.parse(adapter.lora_path).invocation):
+        return
+    if is_beam_step(params) and params.watermarking is False:
+        raise VLLMValidationError(
+            f"Beam search cannot use {adapter.lora_name}, which is an activated LoRA. Do without "
+            "beams.",
+            parameter="use_beam_search",
+        )
+
+
+def _acts_on(adapter: LoRARequest, prompt: list[int]) -> bool:
+    return first_adapted(adapter.lora_path, prompt) < len(prompt)
+
+
+@cache  # once for each adapter
+def _warn_of_no_invocation(name: str) -> None:
+    logger.warning(
+        "A prompt for the adapter %s lacks its alora_invocation_tokens. The base model answers "
+        "such prompts, as in PEFT.",
+        name,
+    )
 
 
 async def resolve_lora(resolve: Any, models: Any, lora_name: str) -> Any:

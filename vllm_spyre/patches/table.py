@@ -67,6 +67,17 @@ PATCHES = (
         upstream=f"{_VLLM}/issues/42125",
     ),
     Patch(
+        "shared_blocks",
+        Stage.PROCESS,
+        "Every block of a request is cached under its adapter, even one before its invocation.",
+        {
+            "vllm.v1.core.kv_cache_utils:generate_block_hash_extra_keys": "shared_blocks:key_block",
+            "vllm.v1.core.block_pool:BlockPool._build_block_stored_event": (
+                "shared_blocks:split_event"
+            ),
+        },
+    ),
+    Patch(
         "cohere_prompts",
         Stage.FRONT_END,
         "/v2/embed applies any chat template that it finds, and refuses an empty prompt's name.",

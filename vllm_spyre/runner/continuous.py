@@ -50,7 +50,14 @@ class ContinuousRunner(GenerationRunner):
     ) -> torch.Tensor:
         splices = self._splices(request, start, end)
         return self._decoder.prefill(
-            request.tokens, start, end, request.blocks, wanted, request.adapter, splices
+            request.tokens,
+            start,
+            end,
+            request.blocks,
+            wanted,
+            request.adapter,
+            splices,
+            adapted_from=request.adapted_from,
         )
 
     def _splices(self, request: RequestState, start: int, end: int) -> Iterable[Splice]:

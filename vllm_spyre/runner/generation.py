@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from vllm_spyre.backend.base import Backend
 from vllm_spyre.log import get_logger
+from vllm_spyre.models.loading.invocation import first_adapted
 from vllm_spyre.runner.base import ModelRunner
 from vllm_spyre.runner.step import RequestState, Row, Step, StepResult
 from vllm_spyre.sampling.prompt_logprobs import PromptScorer, wants_prompt_scores
@@ -50,6 +51,8 @@ class GenerationRunner(ModelRunner):
         for request, start, _, _ in step.rows[: len(step.started)]:
             self._start(request, cached=start)
             if self.adapters and request.lora:  # only under continuous batching, so it starts alone
+                prompt = request.tokens[: request.prompt_len]
+                request.adapted_from = first_adapted(request.lora.lora_path, prompt)
                 request.adapter = self.adapters.take_for(request.id, request.lora)
                 if not request.adapter:
                     return self._without_token(Fault.NO_ADAPTER)

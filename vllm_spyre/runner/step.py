@@ -30,6 +30,7 @@ class RequestState:
     images: list[Image]
     lora: Lora | None
     adapter: int = 0  # its slot, from its first chunk on
+    adapted_from: int = 0  # an activated LoRA leaves the tokens before this position alone
     scorer: PromptScorer | None = None  # until its first token, if it wants prompt logprobs
 
 

@@ -238,6 +238,8 @@ def test_a_graph_that_does_not_match_its_settings(chunk, options, complaint):
     [
         (decode(), [3], "an adapter outside the 2 that were compiled"),
         (prefill(), [1] * 64 + [2] * 64, "one sequence names several adapters"),
+        (prefill(), [1] * 64 + [0] * 64, "leaves its adapter"),
+        (prefill(written=(0, 2)), [0] * 9 + [1] * 119, "hold the keys of another adapter than 1"),
         (decode(), [2], "hold the keys of another adapter than 2"),
         (decode(), [0], "hold the keys of another adapter than 0"),
     ],

@@ -6,7 +6,14 @@ wrong when a sequence that held the block all along comes back to read it.
 
 import numpy as np
 
-from vllm_spyre.backend.emulator.rules import BLOCK, PAD_BLOCK, PagedCall, refuse, require
+from vllm_spyre.backend.emulator.rules import (
+    BLOCK,
+    PAD_BLOCK,
+    PagedCall,
+    has_one_adapter,
+    refuse,
+    require,
+)
 
 NOTHING = -1
 
@@ -15,7 +22,7 @@ class Ledger:
     def __init__(self, num_blocks: int) -> None:
         self._positions = np.full((num_blocks, BLOCK), NOTHING, dtype=np.int32)
         self._tokens = np.zeros((num_blocks, BLOCK), dtype=np.int32)
-        self._adapters = np.zeros(num_blocks, dtype=np.int64)
+        self._adapters = np.zeros((num_blocks, BLOCK), dtype=np.int32)
         self._versions = np.zeros(num_blocks, dtype=np.int64)
         # For a sequence's last block: the versions of its earlier blocks, when it last wrote there.
         self._seen: dict[int, np.ndarray] = {}
@@ -26,10 +33,11 @@ class Ledger:
             return
         # In rising order, since a draft's row goes on from the row before it.
         for row in np.argsort(call.positions[:, 0], kind="stable"):
-            self._record_decode(call.own_blocks(row), call.positions[row, 0], call.tokens[row, 0])
-            self._check_adapter(
-                call, row, call.slots[row] // BLOCK, call.positions[row] % BLOCK == 0
-            )
+            own, position = call.own_blocks(row), call.positions[row, 0]
+            self._record_decode(own, position, call.tokens[row, 0])
+            self._adapters[own[-1], position % BLOCK] = call.adapters[row, 0]
+            # An adapter begins in the prompt, so the token before this one has it too.
+            self._check_adapters(own, position + 1, call.adapters[row].repeat(min(position + 1, 2)))
 
     def _record_prefill(self, call: PagedCall) -> None:
         real = call.real_columns().reshape(-1, BLOCK)
@@ -52,18 +60,19 @@ class Ledger:
             self._versions[blocks[stored]] += 1
         own = call.own_blocks(0)
         self._check_filled(own, positions.max() + 1)
-        self._check_adapter(call, 0, blocks, stored)
+        adapters = call.adapters.reshape(-1, BLOCK)
+        self._adapters[blocks[stored]] = adapters[stored]
+        self._check_adapters(own, positions.max() + 1, adapters[real])
         if stored[-1]:
             self._seen[own[-1]] = self._versions[own[:-1]]
 
-    def _check_adapter(
-        self, call: PagedCall, row: int, blocks: np.ndarray, begun: np.ndarray
-    ) -> None:
-        """The row has written the start of each of `blocks` that `begun` marks."""
-        adapter, own = call.adapters[row, 0], call.own_blocks(row)
-        self._adapters[blocks[begun]] = adapter
-        others = own[self._adapters[own] != adapter].tolist()
-        require(not others, f"blocks {others} hold the keys of another adapter than {adapter}")
+    def _check_adapters(self, own: np.ndarray, length: int, last: np.ndarray) -> None:
+        """`last` are the adapters that the call gives the sequence's last tokens."""
+        held = self._adapters[own].ravel()[:length]
+        require(
+            has_one_adapter(held) and (held[-len(last) :] == last).all(),
+            f"blocks {own.tolist()} hold the keys of another adapter than {last[-1]}",
+        )
 
     def _record_decode(self, own: np.ndarray, position: int, token: int) -> None:
         self._check_filled(own, position)

@@ -139,6 +139,11 @@ class PagedCall:
         return np.asarray(self.positions == self.column_positions())
 
 
+def has_one_adapter(adapters: np.ndarray) -> bool:
+    """Whether a sequence's tokens have none up to some point, and one and the same after it."""
+    return bool((np.trim_zeros(adapters, "f") == adapters[-1]).all())
+
+
 def check_paged(call: PagedCall, limits: CardLimits, num_blocks: int) -> None:
     rows, width = call.table.shape
     require(
@@ -159,7 +164,10 @@ def check_paged(call: PagedCall, limits: CardLimits, num_blocks: int) -> None:
         call.adapters.min() >= 0 and call.adapters.max() <= limits.adapters,
         f"a row names an adapter outside the {limits.adapters} that were compiled",
     )
-    require((call.adapters == call.adapters[:, :1]).all(), "one sequence names several adapters")
+    require(
+        all(map(has_one_adapter, call.adapters)),
+        "one sequence names several adapters, or leaves its adapter",
+    )
     for row, (tkv, left_pad) in enumerate(zip(call.tkv, call.left_pad, strict=True)):
         require(
             (tkv - 1) // BLOCK == width - 1,

@@ -34,7 +34,9 @@ def open_adapter(config: EngineSettings, path: str, merged: bool = False) -> Ada
 
 
 def merged_digest(config: EngineSettings, path: str) -> str:
-    return open_adapter(config, path, merged=True).digest()
+    adapter = open_adapter(config, path, merged=True)
+    adapter.check_merges()
+    return adapter.digest()
 
 
 def warn_of_another_base(adapter: Adapter, served: str) -> None:
@@ -114,4 +116,4 @@ def _read(config: EngineSettings, path: str, dtype: str) -> tuple[Stamp, Adapter
             f"The adapter in {folder} has rank {adapter.rank}, over --max-lora-rank {most}. Raise "
             "that flag."
         )
-    return Stamp(folder.resolve(), digest_of(adapter.read(dtype))), adapter
+    return Stamp(folder.resolve(), digest_of(adapter.read(dtype)), adapter.invocation), adapter

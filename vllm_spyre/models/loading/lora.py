@@ -27,15 +27,17 @@ class Stamp(NamedTuple):
     """Names one version of an adapter, since a folder's files may be replaced."""
 
     folder: Path
-    digest: str
+    digest: str  # of its weights
+    invocation: tuple[int, ...] = ()  # of an activated LoRA
 
     @classmethod
     def parse(cls, text: str) -> "Stamp":
-        folder, _, digest = text.rpartition("@")
-        return cls(Path(folder), digest)
+        folder, _, version = text.rpartition("@")
+        digest, *invocation = version.split(",")
+        return cls(Path(folder), digest, tuple(map(int, invocation)))
 
     def __str__(self) -> str:
-        return f"{self.folder}@{self.digest}"
+        return ",".join([f"{self.folder}@{self.digest}", *map(str, self.invocation)])
 
 
 class Factors(NamedTuple):
@@ -87,7 +89,7 @@ class Adapter:
         model_type = None if decoder.key_prefix else decoder.config.model_type
         self._config = AdapterConfig(folder, model_type)
         self._tensors = Checkpoint(folder, names=ADAPTER_FILES)
-        self.base = self._config.base
+        self.base, self.invocation = self._config.base, self._config.invocation
         self._embedding, self._head = (decoder.weights[name].module for name in (EMBEDDING, HEAD))
         self._shapes = {f"{w.module}.{w.kind}": w.shape for w in decoder.weights.values()}
         self._shapes |= decoder.stored_shapes
@@ -102,6 +104,8 @@ class Adapter:
         if tied:
             self._share_weights()
         self._check_shapes()
+        if self.invocation:
+            self._check_activation()
         self.rank = max(self._config.rank(self._names[module]) for module in self._pairs)
 
     @property
@@ -114,6 +118,14 @@ class Adapter:
     def saves_weights(self) -> bool:
         """Whether it holds whole weights. PEFT saves an adapted embedding or head that way."""
         return bool(self._whole)
+
+    def check_merges(self) -> None:
+        if self.invocation:
+            raise ConfigError(
+                f"The adapter in {self.folder} is an activated LoRA, which acts only from its "
+                "alora_invocation_tokens on, so VLLM_SPYRE_LORA_ADAPTER cannot merge it. Unset "
+                "that, and serve it with --enable-lora and --lora-modules."
+            )
 
     def merge(self, module: str, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         merged = dict(tensors)
@@ -157,7 +169,26 @@ class Adapter:
             if not (stored and _is_copy(self._tensors.read(key), base.read(stored))):
                 raise self._only_merged(f"its {name} is not this checkpoint's")
 
+    def _check_activation(self) -> None:
+        vocabulary, _ = self._shapes[f"{self._embedding}.weight"]
+        if unknown := [token for token in self.invocation if not 0 <= token < vocabulary]:
+            raise self._config.refusal(
+                f"{unknown[0]} in its alora_invocation_tokens is not among this model's "
+                f"{vocabulary} token ids",
+                "Correct it, or serve the model that the adapter was trained on.",
+            )
+        if embeddings := self._pairs.keys() - {*self._decoder.layer_linears, self._head}:
+            raise self._config.refusal(
+                f"it is an activated LoRA on {some(embeddings)}, and PEFT activates only linear "
+                "layers",
+                "Train it without the embedding.",
+            )
+
     def _only_merged(self, reason: str) -> ConfigError:
+        if self.invocation:
+            return self._config.refusal(
+                reason, "An activated LoRA shares the base's cache, so it needs the base's weights."
+            )
         return ConfigError(
             f"The adapter in {self.folder} cannot be chosen by each request: {reason}. Merge it "
             "into the unquantised model, with VLLM_SPYRE_LORA_ADAPTER."

@@ -24,8 +24,6 @@ MERGE = "Merge it with PEFT's merge_and_unload(), and serve the result."
 CONVERT = "Save it as plain LoRA, with PEFT's path_initial_model_for_weight_conversion."
 # Options with which PEFT computes more than W + scale x B x A. Each has its advice, if any.
 REFUSED_OPTIONS = {
-    "alora_invocation_tokens": "An activated LoRA applies only from those tokens on, so it cannot "
-    "be merged either.",
     "arrow_config": "It chooses among adapters for each token, so it cannot be merged either.",
     "lora_bias": "PEFT's merge_and_unload() can merge it only into layers that have a bias.",
     **dict.fromkeys(("use_dora", "use_bdlora", "kasa_config", "layer_replication"), MERGE),
@@ -51,10 +49,11 @@ class _Types(msgspec.Struct):
     layers_to_transform: list[int] | int | None = None
     layers_pattern: list[str] | str | None = None
     base_model_name_or_path: str | None = None
+    alora_invocation_tokens: list[int] | None = None
 
 
 class AdapterConfig:
-    """Raises ConfigError for more than plain LoRA. Modules are named as transformers names them."""
+    """Raises ConfigError for more than plain or activated LoRA. Modules have transformers' names."""
 
     def __init__(self, folder: Path, model_type: str | None) -> None:
         stored = read_json(file := folder / "adapter_config.json", JsonObject)
@@ -78,6 +77,7 @@ class AdapterConfig:
                 f"{file} is damaged ({error}). Correct it, or copy it again."
             ) from None
         self.base: str | None = peft.base_model_name_or_path
+        self.invocation = self._read_invocation(stored)
 
     def targets(self, module: str) -> bool:
         try:
@@ -113,6 +113,27 @@ class AdapterConfig:
     def refusal(self, reason: str, advice: str = MERGE) -> ConfigError:
         message = f"The adapter in {self._folder} cannot be served: {reason}. {advice}"
         return ConfigError(message.strip())
+
+    def _read_invocation(self, stored: JsonObject) -> tuple[int, ...]:
+        if (tokens := self._peft.alora_invocation_tokens) is None:
+            # IBM's first library wrote this. PEFT drops it, and would adapt every token.
+            if stored.get("invocation_string"):
+                raise self.refusal(
+                    "it is an activated LoRA in the old form, with an invocation_string",
+                    "Add that string's token ids to its config, as alora_invocation_tokens.",
+                )
+            return ()
+        if not tokens:
+            raise self.refusal(
+                "its alora_invocation_tokens are empty",
+                "Give the token ids of its invocation, or null for an ordinary adapter.",
+            )
+        if self._peft.task_type != "CAUSAL_LM":
+            raise self.refusal(
+                "it has alora_invocation_tokens, which PEFT follows only for a causal model",
+                'Set "task_type": "CAUSAL_LM" in its config.',
+            )
+        return tuple(tokens)
 
     def _refuse_other_methods(self, stored: JsonObject) -> None:
         if (method := stored.get("peft_type", "LORA")) != "LORA":

@@ -89,6 +89,8 @@ class StoredWeights:
             both = (self.read(name).dequantized().tensors["weight"] for name in (head, embedding))
             self.tied = torch.equal(*both)
         self._adapter = Adapter(adapter, decoder, self.tied) if adapter else None
+        if self._adapter:
+            self._adapter.check_merges()
         if self.tied and self._adapter and self._adapter.on_vocabulary:
             self.tied = False
             self._aliases |= {} if head in self._kinds else {head: embedding}

@@ -98,9 +98,11 @@ def _adapter_cases(deployment: Deployment, writer: _Writer) -> Iterator[Case]:
     base = writer.request(deployment.limits.chunk_size + BLOCK_SIZE + 5, NEW_TOKENS)
     requests = []
     for number, (name, stamp) in enumerate(named.items(), start=1):
-        requests.append(
-            replace(base, adapter=Adapter(name, number, str(Stamp.parse(stamp).folder)))
-        )
+        folder, _, invocation = Stamp.parse(stamp)
+        prompt = list(base.prompt)
+        start = max(len(prompt) - ECHO - len(invocation), 0)
+        prompt[start : start + len(invocation)] = invocation  # or an activated LoRA would not act
+        requests.append(replace(base, prompt=prompt, adapter=Adapter(name, number, str(folder))))
         yield Case(f"adapter {name}", [[requests[-1]]])
     if requests:
         yield Case("adapters in one batch", [[base, *requests]])
