@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 from functools import cache
 from pathlib import Path
 
@@ -67,6 +68,38 @@ def save_granite_vision(folder):
     # The published checkpoints have SigLIP's keys as transformers 4 named them.
     old = ("vision_tower.", "vision_tower.vision_model.")
     rewrite_weights(folder, lambda weights: {k.replace(*old): v for k, v in weights.items()})
+    return str(folder)
+
+
+def save_granite_vision_4(folder):
+    """As granite-vision-4.1-4b: features for the first layer, the last and others, out of order."""
+    grids = [[32, 32], [32, 64], [64, 32], [96, 160]]
+    text = {**DECODER_DEFAULTS, **GRANITE, "num_hidden_layers": 4, "tie_word_embeddings": True}
+    tower = {**TOWER, "model_type": "siglip_vision_model", "hidden_size": 64, "image_size": 32}
+    config = transformers.Granite4VisionConfig(
+        text_config=text,
+        vision_config=tower,
+        qformer_config={"num_hidden_layers": 1, "intermediate_size": 48},
+        image_token_index=IMAGE_ID,
+        image_grid_pinpoints=grids,
+        vision_feature_select_strategy="full",
+        downsample_rate="2/4",
+        deepstack_layer_map=[[-3, 1], [-1, 0]],
+        spatial_target_layers=[3],
+        tie_word_embeddings=True,
+    )
+    tile = {"height": 32, "width": 32}
+    images = transformers.LlavaNextImageProcessor(
+        size=tile, crop_size=tile, image_grid_pinpoints=grids
+    )
+    transformers.Granite4VisionProcessor(
+        images, _tokenizer(folder), 4, "full", CHAT_TEMPLATE, IMAGE, downsample_rate="2/4"
+    ).save_pretrained(folder)
+    _save_model(folder, config)
+    # IBM's checkpoint calls its decoder a Granite.
+    stated = json.loads((file := Path(folder, "config.json")).read_text())
+    stated["text_config"]["model_type"] = "granite"
+    file.write_text(json.dumps(stated))
     return str(folder)
 
 
@@ -195,7 +228,8 @@ def reference_logprobs(model, parts, reply=(), adapter=None):
     del inputs["attention_mask"]
     logits = network(input_ids=torch.tensor([[*prompt, *reply]]), **inputs).logits
     # transformers' LLaVA-NeXT has a head of its own, which leaves out Granite's last step.
-    logits /= getattr(network.config.text_config, "logits_scaling", 1)
+    if network.config.model_type == "llava_next":
+        logits /= network.config.text_config.logits_scaling
     return prompt, logits[0].log_softmax(-1)
 
 

@@ -68,6 +68,13 @@ def granite_vision(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def granite_vision_4(tmp_path_factory):
+    from harness.vision import save_granite_vision_4
+
+    return save_granite_vision_4(tmp_path_factory.mktemp("granite_vision_4"))
+
+
+@pytest.fixture(scope="session")
 def mistral_3(tmp_path_factory):
     from harness.vision import save_mistral_3
 

@@ -108,6 +108,7 @@ class ModelSpec:
     kept_by_card: Kept = Kept()
     takes_images: bool = False
     tower_parameters: int = 0  # beside `parameters`; the tower runs on the host, in fp32
+    deepstack_layers: tuple[int, ...] = ()  # before each, features of the images are added
     can_widen_heads: bool = False
     widens_heads: bool = False  # whether IBM's plugin does so
     longest_input: int = 0  # of an encoder: what its position table holds
@@ -118,6 +119,10 @@ class ModelSpec:
     @property
     def fp8_weights(self) -> bool:
         return self.weight_format is WeightFormat.FP8
+
+    @property
+    def deepstack_width(self) -> int:
+        return len(self.deepstack_layers) * self.hidden_size
 
     @property
     def card_head_size(self) -> int:
@@ -189,6 +194,7 @@ class Placement:
     memory: int = 0  # the bytes that one rank may use
     profile: str | None = None
     adapters: AdapterLimits | None = None
+    encoder_cache_size: int = 0  # in image tokens, if it was asked for
 
     @property
     def kept(self) -> Kept:

@@ -128,7 +128,7 @@ class Settings:
         None,
         _boolean,
         "On the card's path, [widen a decoder's heads](models.md#heads-of-64) from 64 to 128 with "
-        "zeros. Unset, that is done wherever it can be. With 0, only for Granite Vision.",
+        "zeros. Unset, that is done wherever it can be. With 0, only for Granite Vision 3.",
     )
     cpu_weights: str | None = _setting(
         None,

@@ -170,7 +170,7 @@ def test_heads_of_64_are_widened_on_the_cards_path_unless_that_is_turned_off(log
     assert (deploy(vision, "cpu").head_size, deploy(widenable, "cpu").head_size) == (64, 64)
     assert "heads" not in log.text
     assert (deploy(widenable).head_size, deploy(widenable, env=asked).head_size) == (128, 128)
-    assert "only for Granite Vision, so for this model it is unproven" in log.text
+    assert "only for Granite Vision 3, so for this model it is unproven" in log.text
     assert deploy(widenable, env=off).head_size == 64
     assert "If it does here: unset VLLM_SPYRE_WIDEN_HEADS" in log.text
     assert deploy(SMALL).head_size == 64

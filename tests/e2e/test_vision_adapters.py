@@ -11,7 +11,13 @@ WORDS = {"target_modules": ["embed_tokens", "lm_head", "down_proj"], "lora_alpha
 
 
 @pytest.mark.parametrize(
-    ("family", "backend"), [("granite_vision", "emulator"), ("docling", "cpu")]
+    ("family", "backend"),
+    [
+        ("granite_vision", "emulator"),
+        ("docling", "cpu"),
+        pytest.param("granite_vision_4", "cpu", marks=pytest.mark.large),
+        pytest.param("granite_vision_4", "emulator", marks=pytest.mark.large),
+    ],
 )
 def test_each_chat_gets_its_own_image_and_adapter(request, tmp_path, family, backend):
     model = request.getfixturevalue(family)

@@ -18,6 +18,7 @@ from harness.vision import (
     rewrite_weights,
     save_docling,
     save_granite_vision,
+    save_granite_vision_4,
     save_mistral_3,
 )
 
@@ -90,6 +91,7 @@ CASES = {
     "gpt_bigcode": partial(decoder, model_type="gpt_bigcode"),
     "docling": partial(save_docling, **ONE_LAYER),
     "granite_vision": save_granite_vision,
+    "granite_vision_4": save_granite_vision_4,
     "mistral_3": partial(save_mistral_3, **ONE_LAYER),
     "ministral_3": partial(save_mistral_3, **ONE_LAYER, **MINISTRAL_3),
     **ENCODERS,

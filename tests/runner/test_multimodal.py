@@ -26,10 +26,13 @@ from vllm_spyre.scheduler.progress import FEWEST_IDLE_STEPS
 from vllm_spyre.scheduler.resources.images import ImageRoom
 
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
-# Each family on both back ends. One takes the whole prompt in one chunk, and one drafts.
+# Each family on both back ends. One takes the whole prompt in one chunk, and two draft.
 ENGINES = [
     ("granite_vision", "emulator", {}),
     ("granite_vision", "cpu", {"max_num_batched_tokens": 512}),
+    ("granite_vision_4", "emulator", {}),
+    ("granite_vision_4", "cpu", {"speculative_config": DRAFTS}),
+    pytest.param(("granite_vision_4", "eager", {}), marks=pytest.mark.large),
     ("mistral_3", "emulator", {"speculative_config": DRAFTS}),
     ("mistral_3", "cpu", {}),
     ("docling", "emulator", {}),
@@ -132,6 +135,18 @@ def test_a_mixed_batch_matches_transformers(engine):
         [picture(20, 40, 1), " or ", picture(44, 20, 2), "?"],
     )
     assert getattr(worker_of(engine.llm).backend, "graphs", 2) == 2
+
+
+def test_an_image_on_each_side_of_each_chunk_boundary(engine):
+    """Chunks of 128 cut a prompt of 300 tokens at 64 and 192, and one of 250 at 128."""
+    image = picture(20, 40)
+    size = len(reference_logprobs(engine.model, [image])[0]) - len("user: assistant: ")
+    chats = []
+    for length, boundary in ((300, 64), (300, 192), (250, 128)):
+        for before in (0, 1, size - 1, size):  # the image's tokens that precede the boundary
+            head = chr(ord("a") + len(chats)) * max(boundary - before - len("user: "), 0)
+            chats.append([head, image, "y" * (length - size - len(f"user: {head}assistant: "))])
+    engine.check(*chats, params=greedy(2))
 
 
 def test_an_image_is_encoded_once(engine):

@@ -85,6 +85,8 @@ class PagedInputs(Inputs):
     current_tkv_mask: torch.Tensor = _input(Dim.ROWS)
     left_padded_prompt_mask: torch.Tensor = _input(Dim.ROWS)
     adapter_ids: torch.Tensor | None = _input(Dim.ROWS, Dim.TOKENS, default=None)  # with LoRA
+    # In a chunk, for a model with `deepstack_layers`. It has one more dim.
+    deepstack_features: torch.Tensor | None = _input(Dim.ROWS, Dim.TOKENS, default=None)
     # The card computes every column. A back end that is free to may compute only these.
     fresh: range = range(1)
     wanted: int = 1  # logits are needed for this many of the last fresh columns

@@ -67,6 +67,7 @@ def resolve(model: ModelSpec, flags: Flags, machine: Machine) -> Deployment:
         memory=_memory_per_rank(backend, flags, settings, machine),
         profile=profile.name if profile else None,
         adapters=size_adapters(backend, mode, model, flags.lora) if flags.lora else None,
+        encoder_cache_size=flags.encoder_cache_size or 0,
     )
     sizing = SIZERS[mode](placement, flags, machine, profile)
     if model.outgrows_window(sizing.limits.max_model_len):

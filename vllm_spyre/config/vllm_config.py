@@ -109,6 +109,7 @@ def _read_flags(config: VllmConfig, spec: ModelSpec) -> Flags:
         longest_context=model.max_model_len,
         max_model_len=model.max_model_len if asked_length else None,
         max_num_seqs=if_given("max_num_seqs", scheduler.max_num_seqs),
+        encoder_cache_size=if_given("encoder_cache_size", scheduler.encoder_cache_size),
         max_num_batched_tokens=if_given("max_num_batched_tokens", scheduler.max_num_batched_tokens),
         num_gpu_blocks_override=cache.num_gpu_blocks_override,
         kv_cache_memory_bytes=cache.kv_cache_memory_bytes,

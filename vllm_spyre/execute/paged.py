@@ -45,7 +45,7 @@ class PagedDecoder:
         slot = adapter if self._has_adapters else None
         inputs = self._embedded(chunk_inputs(layout, tokens, wanted, slot))
         for positions, embeddings in splices:
-            inputs.tokens[0, positions - start + layout.fresh.start] = embeddings
+            self._splice(inputs, positions - start + layout.fresh.start, embeddings)
         return self._as_float32(self._call(inputs))
 
     def decode(
@@ -93,6 +93,13 @@ class PagedDecoder:
     def _embedded(self, inputs: PagedInputs) -> PagedInputs:
         """A text model takes token ids as they are."""
         return inputs
+
+    def _splice(self, chunk: PagedInputs, columns: torch.Tensor, embeddings: torch.Tensor) -> None:
+        if chunk.deepstack_features is None:
+            chunk.tokens[0, columns] = embeddings
+        else:  # the image enters at the layers alone
+            chunk.tokens[0, columns] = 0
+            chunk.deepstack_features[0, columns] = embeddings
 
     def _call(self, inputs: PagedInputs) -> torch.Tensor:
         return self._program(inputs)

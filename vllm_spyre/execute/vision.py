@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from vllm_spyre.backend.base import Backend
 from vllm_spyre.backend.inputs import PagedInputs
 from vllm_spyre.execute.paged import PagedDecoder
@@ -12,6 +14,7 @@ class VisionDecoder(PagedDecoder):
     def __init__(self, model: Any, backend: Backend) -> None:
         super().__init__(model, backend)
         self._dtype = backend.activation_dtype
+        self._deepstack_width = backend.deployment.model.deepstack_width
         self._embedding = model.base_model.embedding  # only now: the back end may replace it
 
     def _embedded(self, inputs: PagedInputs) -> PagedInputs:
@@ -20,4 +23,7 @@ class VisionDecoder(PagedDecoder):
         adapters = getattr(self._embedding, "adapters", None)
         if adapters and adapters.changes(inputs.adapter_ids):
             embeddings = embeddings + adapters.for_tokens(inputs.tokens, inputs.adapter_ids)
-        return replace(inputs, tokens=embeddings.to(self._dtype))
+        features = None
+        if self._deepstack_width and inputs.is_prefill:  # text too, so that one graph serves all
+            features = torch.zeros(*inputs.tokens.shape, self._deepstack_width, dtype=self._dtype)
+        return replace(inputs, tokens=embeddings.to(self._dtype), deepstack_features=features)

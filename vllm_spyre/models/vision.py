@@ -27,7 +27,19 @@ class VisionModel(Family):
 
     @abstractmethod
     def encode(self, tower: Any, **image: Any) -> Any:
-        """One image, as vLLM's processor left it, to a tensor of [embeddings, hidden]."""
+        """One image, as vLLM's processor left it, to a tensor of [embeddings, width].
+
+        The width is the hidden size, or that for each of `deepstack_layers` in turn.
+        """
+
+    @property
+    def deepstack_layers(self) -> tuple[int, ...]:
+        """The layers before which an image is added. With none, it takes its tokens' place."""
+        return ()
+
+    @property
+    def decoder_type(self) -> str:
+        return str(self.config.text_config.model_type)
 
     def agreements(self, processor: Any) -> Agreements:
         """Each thing that the processor and the config both state, with the value of each."""
@@ -42,7 +54,7 @@ class VisionModel(Family):
         config.tie_word_embeddings = outer.tie_word_embeddings or config.tie_word_embeddings
         if quantization := stated_quantization(outer):
             config.quantization_config = quantization
-        decoder = next(d for d in self.decoders if d.model_type == config.model_type)(config)
+        decoder = next(d for d in self.decoders if d.model_type == self.decoder_type)(config)
         decoder.key_prefix, decoder.takes_embeddings = DECODER_PREFIX, True
         return decoder
 
@@ -58,7 +70,7 @@ class VisionModel(Family):
         return model
 
     def objections(self) -> Iterator[str]:
-        tower, decoder = self.config.vision_config.model_type, self.config.text_config.model_type
+        tower, decoder = self.config.vision_config.model_type, self.decoder_type
         known = [kind.model_type for kind in self.decoders]
         if tower != self.tower_type or decoder not in known:
             yield f"it is {tower} with {decoder}, not {self.tower_type} with {' or '.join(known)}"
@@ -75,6 +87,7 @@ class VisionModel(Family):
             architecture=self.architecture,
             tower_parameters=tower.num_parameters(),
             takes_images=True,
+            deepstack_layers=self.deepstack_layers,
             widens_heads=self.widens_heads,
             evidence=max(self.evidence, self.decoder.evidence, key=list(Evidence).index),
         )

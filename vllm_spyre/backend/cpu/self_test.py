@@ -126,6 +126,8 @@ def _rowwise() -> Results:
     yield target, (table @ source.view(ROWS, -1, 2, 1)).flatten(1)
     run_step(rowwise.add_embeddings(target, source, source, source), ROWS, inputs)
     yield target, 3 * source
+    run_step(rowwise.add(source, target, source.flip(0)), ROWS)
+    yield target, source + source.flip(0)
 
 
 def _stored(dtype: torch.dtype, length: int) -> tuple[torch.Tensor, list[torch.Tensor]]:

@@ -13,7 +13,7 @@ from vllm_spyre.backend.emulator.rules import check_weight
 # Dynamo names each argument after the expression that reaches it.
 INPUT_PREFIX = re.compile(r"^l_((attn_)?kwargs_)?")
 TOKEN_NAMES = ("args_0", "x", "input_ids")
-PER_TOKEN = ("tokens", "position_ids", "slot_mapping", "adapter_ids")
+PER_TOKEN = ("tokens", "position_ids", "slot_mapping", "adapter_ids", "deepstack_features")
 
 
 class Graph:

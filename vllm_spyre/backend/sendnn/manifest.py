@@ -108,6 +108,8 @@ def manifest_of(
         "static_shapes": "" if is_paged else ", ".join(sorted(map(str, limits.static_shapes))),
         **{name: variables[name] for name in LIMIT_VARIABLES if name in variables},
     }
+    if deployment.model.deepstack_layers:
+        programs["deepstack_layers"] = deployment.model.deepstack_layers
     if deployment.adapters:  # they are weights of the programs
         stamps = map(Stamp.parse, deployment.adapters.named.values())
         programs["adapters"] = ", ".join(stamp.digest for stamp in stamps)

@@ -27,6 +27,7 @@ class Flags:
     max_num_batched_tokens: int | None = None
     num_gpu_blocks_override: int | None = None
     kv_cache_memory_bytes: int | None = None
+    encoder_cache_size: int | None = None
     gpu_memory_utilization: float | None = None
     enable_prefix_caching: bool | None = None
     enable_chunked_prefill: bool | None = None

@@ -95,12 +95,18 @@ def _paged_workspace(placement: Placement, limits: PagedLimits) -> int:
     attention = limits.max_tkv * (2 * limits.chunk_size + 4 * kv_width) * FLOAT
     kept_rows = max(limits.max_sampled_rows, BLOCK_SIZE)
     logits = _logits(placement, kept_rows, max(limits.max_batch, BLOCK_SIZE))
-    model = placement.model
-    keeps_images = (
-        model.takes_images and not placement.backend.has_own_memory
-    )  # else they are on the host
-    images = limits.max_model_len * model.hidden_size * FLOAT if keeps_images else 0
+    images = _images(placement, limits, tokens)
     return inputs + attention + logits + images + _activations(placement, tokens)
+
+
+def _images(placement: Placement, limits: PagedLimits, call_tokens: int) -> int:
+    model = placement.model
+    # A chunk's features are cut from an image, laid out as an input, and copied for the kernels.
+    features = 3 * call_tokens * model.deepstack_width * FLOAT
+    if not model.takes_images or placement.backend.has_own_memory:  # the cache is on the host
+        return features
+    cached_tokens = max(placement.encoder_cache_size, limits.max_model_len)
+    return features + cached_tokens * (model.deepstack_width or model.hidden_size) * FLOAT
 
 
 def _static_workspace(placement: Placement, shape: StaticShape) -> int:

@@ -254,6 +254,8 @@ class _Sizer:
         if blocks > room:
             needed = replace(budget, kv_cache=blocks * base.block_bytes)
             fix = f"Use --num-gpu-blocks-override {room}" if room >= fewest else "Add memory"
+            if base.encoder_cache_size > limits.max_model_len:
+                fix += ", lower --encoder-cache-size"
             raise _TooLong(
                 f"Each rank needs {needed} for {limits.max_model_len} tokens of context, but has "
                 f"{gib(base.memory)}. {fix}, or lower --max-num-seqs or --max-num-batched-tokens."

@@ -93,7 +93,7 @@ def _graphs(placement: Placement, limits: Limits) -> Iterator[str]:
     if placement.head_size != model.card_head_size:
         yield (
             "This model's heads are widened from 64 to 128, since the card's compiler has refused "
-            "heads of 64. IBM's plugin does so only for Granite Vision, so for this model it is "
+            "heads of 64. IBM's plugin does so only for Granite Vision 3, so for this model it is "
             "unproven on a card. VLLM_SPYRE_WIDEN_HEADS=0 turns it off."
         )
     elif placement.head_size == NARROW_HEAD:

@@ -1,6 +1,6 @@
 """Granite Vision: LLaVA-NeXT, with a SigLIP tower and a Granite decoder."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from vllm_spyre.deployment import Evidence
 from vllm_spyre.models.families.granite import Granite
@@ -9,7 +9,7 @@ from vllm_spyre.models.vision import Agreements, VisionModel
 
 class GraniteVision(VisionModel):
     model_type = "llava_next"
-    architectures = ("LlavaNextForConditionalGeneration",)
+    architectures: ClassVar[tuple[str, ...]] = ("LlavaNextForConditionalGeneration",)
     evidence = Evidence.IBM_GRAPHS
     tower_type = "siglip_vision_model"
     decoders = (Granite,)

@@ -18,6 +18,7 @@ from vllm_spyre.models.decoder import (
     VALUE,
     Decoder,
 )
+from vllm_spyre.models.loading.deepstack import apply_deepstack
 from vllm_spyre.models.loading.kv_range import fit_kv_range
 from vllm_spyre.models.loading.lora import Factors
 from vllm_spyre.models.loading.quantized import cut, quantize_module, set_weight
@@ -75,6 +76,7 @@ def load_decoder(
             quantize_module(module)  # at once, so that the whole model is never held in 16 bits
     if deployment.model.outgrows_window(limits.max_model_len) and not decoder.has_sinks:
         apply_windows(model, decoder.windows, getattr(torch, deployment.dtype))
+    apply_deepstack(model, deployment.model.deepstack_layers)
     fit_kv_range(model, deployment)
     loaded: nn.Module = model.eval()
     return loaded

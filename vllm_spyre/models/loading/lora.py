@@ -19,7 +19,10 @@ PEFT_PREFIX = "base_model.model."
 FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 # Where transformers has had a vision model's decoder, and the rest of that model.
 DECODER_HOMES = ("model.language_model.", "model.text_model.", "language_model.model.")
-TOWER = ("vision_tower", "vision_model", "multi_modal_projector", "connector", "image_newline")
+TOWER = (
+    *("vision_tower", "vision_model", "multi_modal_projector", "connector", "image_newline"),
+    *("layerwise_projectors", "spatial_projectors"),
+)
 ROWS_AT_ONCE = 4096  # bounds the copies that a comparison makes
 
 

@@ -39,6 +39,16 @@ def prepare(job: Job, source: Rows, target: Rows, format: Format) -> None:
 
 
 @kernel
+def add(job: Job, source: Rows, target: Rows, other: Rows) -> None:
+    """A row must be a whole number of vectors."""
+    lanes = processor().lanes
+    for row in _shared_rows(job):
+        for column in ir.loop(0, source.width, lanes):
+            first, second = ((each[row] + column).load(lanes) for each in (source, other))
+            (target[row] + column).store(first + second)
+
+
+@kernel
 def rms_norm(job: Job, source: Rows, target: Rows, weight: Pointer, size: int, eps: float) -> None:
     """Norm each `size` columns by themselves: a whole row, or one head. Vectors divide `size`."""
     lanes = processor().lanes

@@ -13,6 +13,7 @@ from vllm_spyre.backend.cpu.kernels.weights import format_of
 from vllm_spyre.backend.cpu.lowering.modules import PLAIN_LINEARS
 from vllm_spyre.backend.cpu.lowering.plan import Cache, Columns, Layers, NoKernelError, Plan
 from vllm_spyre.backend.cpu.processor import processor
+from vllm_spyre.models.loading.deepstack import add_features
 
 
 class Fusion(Plan):
@@ -46,6 +47,10 @@ class Fusion(Plan):
             self._rowwise(rowwise.rms_norm, node, *arguments, weight, size, target.eps)
         elif target is rowwise.rotate:
             self._rowwise(target, node, *arguments)
+        elif target is add_features:
+            hidden, _, level = arguments
+            self.deepstack_features[level] = features = Columns.new(hidden.width)
+            self._rowwise(rowwise.add, node, hidden, features)
         elif target is kv_cache.store:
             keys, values, *caches = arguments
             self.call(target, keys, values, *map(Cache, caches), self._head_size)

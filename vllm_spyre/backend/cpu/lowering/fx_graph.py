@@ -47,8 +47,10 @@ class _Step(nn.Module):
         self.model = model
         self.caches = [(2 * layer, 2 * layer + 1) for layer in range(layers)]  # numbers stand in
 
-    def forward(self, tokens: fx.Proxy, positions: fx.Proxy) -> Any:
-        return self.model(tokens, positions, self.caches, use_cache=True, attn_name="cpu_trace")[0]
+    def forward(self, tokens: fx.Proxy, positions: fx.Proxy, features: fx.Proxy) -> Any:
+        # A model with no deepstack layers never reads the features.
+        options = {"use_cache": True, "attn_name": "cpu_trace", "deepstack_features": features}
+        return self.model(tokens, positions, self.caches, **options)[0]
 
 
 class _Matrix(fx.Proxy):

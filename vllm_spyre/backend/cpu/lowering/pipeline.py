@@ -52,6 +52,7 @@ class BoundPlan:
 
         self.steps = [call.kernel(*map(resolve, call.arguments)) for call in plan.calls]
         self.embedded, self.result = resolve(plan.embedded), resolve(plan.result)
+        self.features = [resolve(each) for _, each in sorted(plan.deepstack_features.items())]
 
 
 class KernelPipeline:
@@ -72,7 +73,7 @@ class KernelPipeline:
         if isinstance(model.base_model.embedding, nn.Embedding):  # it was not tied to the head
             packer.pack([model.base_model.embedding])
         self._team, self._input_scale = team, fusion.input_scale
-        self._embedded, self._logits = bound.embedded, bound.result
+        self._embedded, self._features, self._logits = bound.embedded, bound.features, bound.result
         embed = model.base_model.embedding.table.lookup(self._embedded, self._input_scale)
         # Once the last keys are stored, nothing reads the rows whose logits are not wanted.
         stores = [index for index, call in enumerate(fusion.calls) if call.kernel is kv_cache.store]
@@ -96,15 +97,24 @@ class KernelPipeline:
             Launch(self._embed, rows, wanted, vars(inputs)).run(self._team)
             gains = adapters.for_tokens(inputs.tokens, inputs.adapter_ids).flatten(0, 1)
             self._embedded[-rows:] += gains * self._input_scale
+        self._take_features(inputs.deepstack_features, rows)
         Launch(steps, rows, wanted, vars(inputs)).run(self._team)
         return self._logits[len(self._logits) - wanted :]
+
+    def _take_features(self, features: torch.Tensor | None, rows: int) -> None:
+        """A decode step has none, and adds zeros."""
+        for level, buffer in enumerate(self._features):
+            buffer[-rows:] = (
+                0 if features is None else features.view(rows, len(self._features), -1)[:, level]
+            )
 
 
 def _allocate(
     plan: Plan, workspace: Workspace, rows: int, result_rows: int
 ) -> dict[Buffer, torch.Tensor]:
     """Buffers of one kind share memory, if one is last read before the next is written."""
-    uses = [[plan.embedded.buffer]] + [
+    inputs = plan.embedded, *plan.deepstack_features.values()
+    uses = [[each.buffer for each in inputs]] + [
         [each.buffer for each in call.arguments if isinstance(each, Columns)] for call in plan.calls
     ]
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}

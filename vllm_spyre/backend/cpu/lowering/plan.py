@@ -72,13 +72,14 @@ class KernelCall:
 
 
 class Plan:
-    """`calls` compute `result` from `embedded`."""
+    """`calls` compute `result` from `embedded`, and from any `deepstack_features`."""
 
     embedded: Columns
     result: Columns
 
     def __init__(self) -> None:
         self.calls: list[KernelCall] = []
+        self.deepstack_features: dict[int, Columns] = {}  # by level
 
     def call(self, kernel: Any, *arguments: Any) -> None:
         self.calls.append(KernelCall(kernel, arguments))
