@@ -89,6 +89,8 @@ class PagedInputs(Inputs):
     token_ids: torch.Tensor | None = _input(Dim.ROWS, Dim.TOKENS, default=None)
     # How many later tokens each one sees, in a chunk with two-way images.
     lookahead: torch.Tensor | None = _input(Dim.ROWS, Dim.TOKENS, default=None)
+    # In a chunk, for a model with `deepstack_layers`. It has one more dim.
+    deepstack_features: torch.Tensor | None = _input(Dim.ROWS, Dim.TOKENS, default=None)
     # The card computes every column. A back end that is free to may compute only these.
     fresh: range = range(1)
     wanted: int = 1  # logits are needed for this many of the last fresh columns

@@ -47,7 +47,7 @@ class PagedDecoder:
         inputs = self._embedded(chunk_inputs(layout, tokens, wanted, slot, adapted_from))
         for positions, embeddings in splices:
             columns = positions - start + layout.fresh.start
-            inputs.tokens[0, columns] = embeddings
+            self._splice(inputs, columns, embeddings)
             if self.backend.deployment.model.two_way_images:
                 inputs = with_two_way_run(inputs, range(columns[0], columns[-1] + 1))
         return self._as_float32(self._call(inputs))
@@ -97,6 +97,13 @@ class PagedDecoder:
     def _embedded(self, inputs: PagedInputs) -> PagedInputs:
         """A text model takes token ids as they are."""
         return inputs
+
+    def _splice(self, chunk: PagedInputs, columns: torch.Tensor, embeddings: torch.Tensor) -> None:
+        if chunk.deepstack_features is None:
+            chunk.tokens[0, columns] = embeddings
+        else:  # the image enters at the layers alone
+            chunk.tokens[0, columns] = 0
+            chunk.deepstack_features[0, columns] = embeddings
 
     def _call(self, inputs: PagedInputs) -> torch.Tensor:
         return self._program(inputs)
