@@ -1,4 +1,4 @@
-"""Gemma 4's decoder, which FMS lacks. It is built from FMS's modules, and called as its models are."""
+"""Gemma 4's decoder, which FMS lacks. It is made of FMS's modules, and called like its models."""
 
 from typing import Any
 

@@ -53,7 +53,7 @@ class _Types(msgspec.Struct):
 
 
 class AdapterConfig:
-    """Raises ConfigError for more than plain or activated LoRA. Modules have transformers' names."""
+    """Refuses all but plain or activated LoRA. Modules are named as transformers names them."""
 
     def __init__(self, folder: Path, model_type: str | None) -> None:
         stored = read_json(file := folder / "adapter_config.json", JsonObject)
