@@ -67,6 +67,7 @@ def resolve(model: ModelSpec, flags: Flags, machine: Machine) -> Deployment:
         memory=_memory_per_rank(backend, flags, settings, machine),
         profile=profile.name if profile else None,
         adapters=size_adapters(backend, mode, model, flags.lora) if flags.lora else None,
+        encoder_cache_size=flags.encoder_cache_size or 0,
     )
     sizing = SIZERS[mode](placement, flags, machine, profile)
     if model.outgrows_window(sizing.limits.max_model_len):
@@ -101,8 +102,10 @@ def _mode(settings: Settings, flags: Flags) -> Mode:
 
 
 def _check_tensor_parallel(model: ModelSpec, size: int) -> None:
+    kv_heads = {layer.kv_heads for layer in model.caches_on(1, model.head_size)}
+
     def divides(ranks: int) -> bool:
-        shares_kv = model.kv_heads % ranks == 0 or ranks % model.kv_heads == 0
+        shares_kv = all(count % ranks == 0 or ranks % count == 0 for count in kv_heads)
         return model.heads % ranks == 0 and shares_kv and model.intermediate_size % ranks == 0
 
     if not divides(size):

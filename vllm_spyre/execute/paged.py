@@ -9,7 +9,7 @@ import torch
 from vllm_spyre import shapes
 from vllm_spyre.backend.base import Backend
 from vllm_spyre.backend.inputs import PagedInputs
-from vllm_spyre.execute.tensors import chunk_inputs, decode_inputs
+from vllm_spyre.execute.tensors import chunk_inputs, decode_inputs, with_two_way_run
 
 
 class Splice(NamedTuple):
@@ -39,13 +39,17 @@ class PagedDecoder:
         wanted: int = 1,
         adapter: int = 0,
         splices: Iterable[Splice] = (),
+        adapted_from: int = 0,
     ) -> torch.Tensor:
         """Compute tokens [start, end). Return the logits of the last `wanted`, all in one block."""
         layout = shapes.chunk_layout(start, end, blocks, self._limits.chunk_size)
         slot = adapter if self._has_adapters else None
-        inputs = self._embedded(chunk_inputs(layout, tokens, wanted, slot))
+        inputs = self._embedded(chunk_inputs(layout, tokens, wanted, slot, adapted_from))
         for positions, embeddings in splices:
-            inputs.tokens[0, positions - start + layout.fresh.start] = embeddings
+            columns = positions - start + layout.fresh.start
+            self._splice(inputs, columns, embeddings)
+            if self.backend.deployment.model.two_way_images:
+                inputs = with_two_way_run(inputs, range(columns[0], columns[-1] + 1))
         return self._as_float32(self._call(inputs))
 
     def decode(
@@ -93,6 +97,13 @@ class PagedDecoder:
     def _embedded(self, inputs: PagedInputs) -> PagedInputs:
         """A text model takes token ids as they are."""
         return inputs
+
+    def _splice(self, chunk: PagedInputs, columns: torch.Tensor, embeddings: torch.Tensor) -> None:
+        if chunk.deepstack_features is None:
+            chunk.tokens[0, columns] = embeddings
+        else:  # the image enters at the layers alone
+            chunk.tokens[0, columns] = 0
+            chunk.deepstack_features[0, columns] = embeddings
 
     def _call(self, inputs: PagedInputs) -> torch.Tensor:
         return self._program(inputs)

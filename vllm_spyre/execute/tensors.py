@@ -4,6 +4,7 @@ The compiler wants fresh, contiguous tensors, so none of these is a view or is u
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -21,14 +22,25 @@ def _column(values: Sequence[int]) -> torch.Tensor:
     return torch.from_numpy(np.array(values, dtype=np.int64).reshape(-1, 1))
 
 
+def _adapter_ids(layout: ChunkLayout, adapter: int, adapted_from: int) -> torch.Tensor:
+    positions = torch.arange(layout.size) + layout.positions.start - layout.columns.start
+    return torch.where(positions[None] < adapted_from, 0, adapter)
+
+
 def chunk_inputs(
-    layout: ChunkLayout, tokens: Sequence[int], wanted: int = 1, adapter: int | None = None
+    layout: ChunkLayout,
+    tokens: Sequence[int],
+    wanted: int = 1,
+    adapter: int | None = None,
+    adapted_from: int = 0,
 ) -> PagedInputs:
     """`tokens` is the whole sequence. Fillers are token 0 at position 0."""
     left, right = [0] * layout.columns.start, [0] * (layout.size - layout.columns.stop)
     slots = [
         block * BLOCK_SIZE + offset for block in layout.written for offset in range(BLOCK_SIZE)
     ]
+    rerun = layout.fresh.start % BLOCK_SIZE  # of the first fresh block, which must stay as it is
+    slots[layout.fresh.start - rerun : layout.fresh.start] = range(rerun)  # the pad block's
     return PagedInputs(
         tokens=_indices([[*left, *tokens[layout.positions.start : layout.positions.stop], *right]]),
         position_ids=_indices([[*left, *layout.positions, *right]]),
@@ -36,10 +48,17 @@ def chunk_inputs(
         block_table=_indices([layout.table]),
         current_tkv_mask=_indices([layout.tkv]),
         left_padded_prompt_mask=_indices([layout.left_pad]),
-        adapter_ids=None if adapter is None else torch.full((1, layout.size), adapter),
+        adapter_ids=None if adapter is None else _adapter_ids(layout, adapter, adapted_from),
         fresh=layout.fresh,
         wanted=wanted,
     )
+
+
+def with_two_way_run(chunk: PagedInputs, columns: range) -> PagedInputs:
+    """Each of these columns also sees the later ones among them."""
+    lookahead = torch.zeros_like(chunk.position_ids) if chunk.lookahead is None else chunk.lookahead
+    lookahead[0, columns.start : columns.stop] = torch.arange(len(columns)).flip(0)
+    return replace(chunk, lookahead=lookahead)
 
 
 def decode_inputs(

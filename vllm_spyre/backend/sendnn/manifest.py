@@ -41,6 +41,7 @@ CONFIG_FIELDS = (
     *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"),
     *("attention_bias", "mlp_bias", "scale_attn_weights", "tie_word_embeddings"),
     *("layer_types", "layer_rope_theta", "local_attention"),
+    *("per_layer_config", "final_logit_softcapping", "num_kv_shared_layers", "top_k_experts"),
     *("hidden_activation", "norm_eps", "norm_bias"),
     *("type_vocab_size", "quantization_config", "compression_config"),
 )
@@ -108,6 +109,8 @@ def manifest_of(
         "static_shapes": "" if is_paged else ", ".join(sorted(map(str, limits.static_shapes))),
         **{name: variables[name] for name in LIMIT_VARIABLES if name in variables},
     }
+    if deployment.model.deepstack_layers:
+        programs["deepstack_layers"] = deployment.model.deepstack_layers
     if deployment.adapters:  # they are weights of the programs
         stamps = map(Stamp.parse, deployment.adapters.named.values())
         programs["adapters"] = ", ".join(stamp.digest for stamp in stamps)

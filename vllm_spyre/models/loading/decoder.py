@@ -18,6 +18,7 @@ from vllm_spyre.models.decoder import (
     VALUE,
     Decoder,
 )
+from vllm_spyre.models.loading.deepstack import apply_deepstack
 from vllm_spyre.models.loading.kv_range import fit_kv_range
 from vllm_spyre.models.loading.lora import Factors
 from vllm_spyre.models.loading.quantized import cut, quantize_module, set_weight
@@ -32,7 +33,8 @@ def load_decoder(
     """Return this rank's part of the model."""
     decoder, limits = weights.decoder, deployment.limits
     positions = limits.max_tkv
-    if deployment.backend.compiles:  # the RoPE table is a weight of the graph, and IBM's is so long
+    # FMS's RoPE table is a weight of the graph, and IBM's is so long.
+    if deployment.backend.compiles and decoder.rope:
         positions = max(decoder.config.max_position_embeddings, limits.max_model_len)
     model = build_skeleton(decoder, deployment.head_size, positions, limits.max_model_len, group)
     quantized = set()
@@ -75,6 +77,7 @@ def load_decoder(
             quantize_module(module)  # at once, so that the whole model is never held in 16 bits
     if deployment.model.outgrows_window(limits.max_model_len) and not decoder.has_sinks:
         apply_windows(model, decoder.windows, getattr(torch, deployment.dtype))
+    apply_deepstack(model, deployment.model.deepstack_layers)
     fit_kv_range(model, deployment)
     loaded: nn.Module = model.eval()
     return loaded

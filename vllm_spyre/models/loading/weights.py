@@ -80,6 +80,7 @@ class StoredWeights:
         )
         self.quantized = {name for name, each in self._compressed.items() if each.suits_kernels}
         keys = {key for key in checkpoint.shapes if not UNUSED.fullmatch(key)}
+        keys -= set(filter(decoder.is_unused, keys))
         check_tensors(checkpoint, keys, shapes, self._compressed, decoder.quantization)
         self._kinds = _kinds_by_module(shapes)
         for module in self._compressed:
@@ -89,6 +90,8 @@ class StoredWeights:
             both = (self.read(name).dequantized().tensors["weight"] for name in (head, embedding))
             self.tied = torch.equal(*both)
         self._adapter = Adapter(adapter, decoder, self.tied) if adapter else None
+        if self._adapter:
+            self._adapter.check_merges()
         if self.tied and self._adapter and self._adapter.on_vocabulary:
             self.tied = False
             self._aliases |= {} if head in self._kinds else {head: embedding}
