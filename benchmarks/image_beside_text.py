@@ -13,6 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import requests
+from PIL.Image import Image
 
 from harness.server import Server, serve
 from harness.vision import chat
@@ -24,11 +25,15 @@ ALL_CORES = {"OMP_NUM_THREADS": str(host.cpu_count())}  # the tests' servers hav
 ROUNDS = 2
 
 
+def new_page(number: int) -> Image:
+    page = EXAMPLE["draw_page"]().resize((768, 1024))
+    page.putpixel((0, 0), (number, 0, 0))
+    return page
+
+
 def first_token_seconds(server: Server, page_number: int, salt: str) -> float:
     """A new page number makes a new image. A new salt makes the prefix cache miss."""
-    page = EXAMPLE["draw_page"]().resize((768, 1024))
-    page.putpixel((0, 0), (page_number, 0, 0))
-    messages, started = chat(page, EXAMPLE["INSTRUCTION"]), time.perf_counter()
+    messages, started = chat(new_page(page_number), EXAMPLE["INSTRUCTION"]), time.perf_counter()
     reply = server.post("/v1/chat/completions", messages=messages, max_tokens=1, cache_salt=salt)
     reply.raise_for_status()
     return time.perf_counter() - started

@@ -14,6 +14,8 @@ from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from vllm_spyre.backend.base import Backend
 
 logger = get_logger(__name__)
@@ -42,6 +44,18 @@ def create_backend(deployment: Deployment) -> "Backend":
     attention = next(each for each in entry.attention if each.name == deployment.attention)
     backend: Backend = resolve_name(entry.implementation)(deployment, attention)
     return backend
+
+
+def speed_up_tower(deployment: Deployment, tower: "nn.Module") -> None:
+    """Beside a card too, a vision tower runs on the `cpu` back end's kernels."""
+    if deployment.backend.name == EAGER.capabilities.name:
+        return
+    if need := CPU.unmet_need():
+        logger.warning("The vision tower runs in plain PyTorch: faster kernels need %s.", need)
+        return
+    from vllm_spyre.backend.cpu.lowering.tower import put_on_kernels
+
+    put_on_kernels(tower, is_exact=deployment.dtype == "float32")
 
 
 def _default(has_sendnn: bool) -> tuple[BackendEntry, str]:

@@ -1,6 +1,7 @@
 """Loads the model, and gives it the runner that its mode calls for."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -8,7 +9,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_spyre.backend.base import Backend
-from vllm_spyre.backend.registry import create_backend
+from vllm_spyre.backend.registry import create_backend, speed_up_tower
 from vllm_spyre.backend.stagger import in_turns
 from vllm_spyre.config.checkpoint import download
 from vllm_spyre.config.drafter import draft_checkpoint
@@ -54,7 +55,9 @@ def _continuous(config: VllmConfig, backend: Backend) -> Loaded:
     needs_tower = model_config.supports_multimodal_inputs and not deployment.refuses_images
     if choice.sampler and needs_tower:  # on the first rank alone
         family = vision_model_of(model_config.hf_config)
-        tower = VisionTower(family, download.weights_folder(config))
+        tower = VisionTower(
+            family, download.weights_folder(config), partial(speed_up_tower, deployment)
+        )
         queue = ImageQueue(tower, backend.activation_dtype, envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)
     return VisionRunner(choice, VisionDecoder(model, backend), backend, adapters, queue), model
 

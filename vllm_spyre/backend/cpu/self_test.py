@@ -33,20 +33,15 @@ TOLERANCE = 0.05  # of a row's norm: several times what 8-bit inputs cost, and f
 ROWS, OUTPUTS, WIDTH, RANK = 25, 40, 32, 16
 
 Results = Iterator[tuple[torch.Tensor, torch.Tensor]]  # a kernel's, and PyTorch's
+Cases = dict[str, Callable[[], Results]]
 
 
 @torch.no_grad()
 def failing_kernel(model: nn.Module, deployment: Deployment) -> str | None:
     """Names the first kernel that gives a wrong answer, or cannot be compiled."""
     activation = Activation.SWIGLU if deployment.mode.generates else Activation.GELU
-    layers: Any = [module for module in model.modules() if type(module) in PLAIN_LINEARS]
-    # The shallowest of each kind, since depth changes only a loop's count.
-    layers.sort(key=lambda layer: -layer.weight.shape[1])
-    kinds = {format_of(layer).kind: layer for layer in layers}
-    cases: dict[str, Callable[[], Results]] = {
-        f"linear layers in {kind}": partial(_linear, layer, activation)
-        for kind, layer in kinds.items()
-    }
+    layers = _linears(model)
+    cases = _linear_cases(layers, activation)
     if deployment.adapters:
         in_pairs = any(isinstance(format_of(layer), Pairs) for layer in layers)
         cases["adapters"] = partial(_adapters, torch.bfloat16 if in_pairs else torch.float32)
@@ -55,6 +50,31 @@ def failing_kernel(model: nn.Module, deployment: Deployment) -> str | None:
         cases["attention"] = partial(_attention, getattr(torch, deployment.kv_dtype))
     elif not deployment.mode.generates and layers:
         cases["attention"] = partial(_both_ways, attention.cache_dtype_for(format_of(layers[0])))
+    return _first_failure(cases)
+
+
+@torch.no_grad()
+def failing_tower_kernel(model: nn.Module) -> str | None:
+    layers = _linears(model)
+    cases = _linear_cases(layers, Activation.GELU_TANH)
+    cases["attention"] = partial(_both_ways, attention.cache_dtype_for(format_of(layers[0])))
+    return _first_failure(cases)
+
+
+def _linears(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if type(module) in PLAIN_LINEARS]
+
+
+def _linear_cases(layers: list[Any], activation: Activation) -> Cases:
+    """The shallowest of each kind, since depth changes only a loop's count."""
+    by_depth = sorted(layers, key=lambda layer: -layer.weight.shape[1])
+    return {
+        f"linear layers in {format_of(layer).kind}": partial(_linear, layer, activation)
+        for layer in by_depth
+    }
+
+
+def _first_failure(cases: Cases) -> str | None:
     for name, case in cases.items():
         try:
             for actual, expected in case():
@@ -161,5 +181,5 @@ def _both_ways(dtype: torch.dtype) -> Results:
     (keys, values), cache = _stored(dtype, ROWS)
     queries, target = _random(ROWS, WIDTH), torch.empty(ROWS, WIDTH)
     spans = {"block_table": torch.tensor([[0, ROWS, 0, ROWS]])}
-    run_step(attention.attend_both_ways(queries, target, *cache, WIDTH), ROWS, spans)
+    run_step(attention.attend_both_ways(queries, target, *cache, WIDTH, None), ROWS, spans)
     yield target, (queries @ keys.T * WIDTH**-0.5).softmax(-1) @ values

@@ -113,7 +113,7 @@ _BY_REASON = {
     "SPYRE_DEVICES chooses the cards": "device_ids",
     "the plugin has a sampler of its own": "use_fp64_gumbel enable_batch_sharded_sampling",
     "the plugin plans each step itself": "prefill_schedule_interval",
-    "the vision tower runs on the host, in fp32, and takes no video": """
+    "the vision tower runs on the host, and takes no video": """
         mm_encoder_tp_mode mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path
         mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin skip_mm_profiling
         mm_processor_device mm_ipc_gpu_memory_gb mm_device_do_normalize video_pruning_rate

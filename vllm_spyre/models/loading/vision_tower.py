@@ -1,6 +1,7 @@
-"""Turns an image into the decoder's embeddings, on the host and in fp32."""
+"""Turns an image into the decoder's embeddings, on the host."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import nullcontext
 from pathlib import Path
@@ -22,16 +23,22 @@ NESTED_TOWER = "vision_tower.vision_model."  # as transformers 4 saved it
 class VisionTower:
     """The image encoder and its projector. With no folder, the weights are random."""
 
-    def __init__(self, family: VisionModel, folder: Path | None) -> None:
+    def __init__(
+        self,
+        family: VisionModel,
+        folder: Path | None,
+        speed_up: Callable[[torch.nn.Module], None] = lambda model: None,
+    ) -> None:
         self._family = family
         with no_init_weights() if folder else nullcontext():
             self._model = family.build_tower().eval().requires_grad_(False)
         if folder:
             _StoredTower(self._model, family, folder).load()
+        speed_up(self._model)
         self._cancelled = Event()
         self.last_active = time.monotonic()
         for module in self._model.modules():
-            if isinstance(module, torch.nn.Linear):
+            if not list(module.children()):
                 module.register_forward_pre_hook(self._before_a_layer)
 
     def encode(self, image: dict[str, torch.Tensor], cancelled: Event) -> torch.Tensor:

@@ -4,13 +4,12 @@ PyTorch computes a tensor's last elements by another formula, so there a token's
 on its place in the batch.
 """
 
-import math
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
-from vllm_spyre.backend.cpu.kernels.linear import gelu
+from vllm_spyre.backend.cpu.kernels.linear import gelu, gelu_tanh
 from vllm_spyre.backend.cpu.lang import ir
 from vllm_spyre.backend.cpu.lang.ir import Value
 from vllm_spyre.backend.cpu.lang.kernel import Job, kernel
@@ -23,10 +22,6 @@ def _sigmoid(value: Value) -> Value:
     return ir.value_of(1.0) / (ir.exp(value * -1.0) + 1.0)
 
 
-def _gelu_tanh(value: Value) -> Value:
-    return value * _sigmoid(ir.fma(value * value, 0.044715, 1.0) * value * math.sqrt(8 / math.pi))
-
-
 def _mish(value: Value) -> Value:
     power = ir.exp(ir.minimum(value, 20.0))
     rise = power * (power + 2.0)
@@ -37,7 +32,7 @@ def _mish(value: Value) -> Value:
 FORMULAS: dict[str, Callable[[Value], Value]] = {
     "SiLU": lambda value: value * _sigmoid(value),
     "GELU": gelu,
-    "GELUTanh": _gelu_tanh,
+    "GELUTanh": gelu_tanh,
     "Mish": _mish,
     "Sigmoid": _sigmoid,
     "Tanh": lambda value: _sigmoid(value * 2.0) * 2.0 - 1.0,

@@ -116,16 +116,23 @@ def attend(
 
 @kernel
 def attend_both_ways(
-    job: Job, queries: Rows, target: Rows, key_cache: Pointer, value_cache: Pointer, head_size: int
+    job: Job,
+    queries: Rows,
+    target: Rows,
+    key_cache: Pointer,
+    value_cache: Pointer,
+    head_size: int,
+    scale: float | None,
 ) -> None:
     """An encoder's. The block table lists spans, and each text's blocks follow one another."""
     count = queries.width // head_size
     heads = _Heads(key_cache, value_cache, count, 1, head_size, window=0, causal=False)
-    for task in job.share(job[Field.SEQUENCES] * count):
-        words = job.input(Field.BLOCK_TABLE) + task // count * SPAN_WORDS
+    spans = job[Field.SEQUENCES]
+    for task in job.share(spans * count):  # head by head, whose keys then stay in the caches
+        words = job.input(Field.BLOCK_TABLE) + task % spans * SPAN_WORDS
         row, rows, first_block, length = (words[index] for index in range(SPAN_WORDS))
-        span = _Span(heads, task % count, row, rows, length, first_block.__add__)
-        span.load(queries, None)
+        span = _Span(heads, task // spans, row, rows, length, first_block.__add__)
+        span.load(queries, scale)
         span.begin(heads.total, None)
         for start in ir.loop(0, length, SEGMENT):
             span.weigh_segment(start)

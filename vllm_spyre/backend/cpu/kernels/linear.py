@@ -1,5 +1,6 @@
 """The kernel of linear layers, whatever their weights' format."""
 
+import math
 from enum import Enum, auto
 
 import torch
@@ -21,6 +22,7 @@ PREFETCH_BYTES = 8192
 class Activation(Enum):
     SWIGLU = auto()  # silu(a panel's first vector) * its second
     GELU = auto()
+    GELU_TANH = auto()
 
 
 def row_stride(width: int, dtype: torch.dtype) -> int:
@@ -60,8 +62,8 @@ def linear(
         if activation is Activation.SWIGLU:
             gate, up = vectors
             vectors = [gate / (ir.exp(gate * -1.0) + 1.0) * up]
-        elif activation is Activation.GELU:
-            vectors = [*map(gelu, vectors)]
+        elif activation:
+            vectors = [*map(gelu if activation is Activation.GELU else gelu_tanh, vectors)]
 
         def write(value: Value, column: Value) -> None:
             value = value * scale
@@ -103,6 +105,11 @@ def linear(
                 adapters.add_to(sums, index, top, rows)
             for row in ir.loop(0, rows):
                 finish(sums[row], index, top + row)
+
+
+def gelu_tanh(value: Value) -> Value:
+    power = ir.fma(value * value, 0.044715, 1.0) * value * -math.sqrt(8 / math.pi)
+    return value / (ir.exp(power) + 1.0)
 
 
 def gelu(value: Value) -> Value:

@@ -46,7 +46,7 @@ class EncoderPlan(Plan):
         queries, keys, values = self.side_by_side([own.query, own.key, own.value], hidden)
         self.call(kv_cache.store, keys, values, *caches, self.head_size)
         attended = Columns.only_for([layer.attention.output.dense])
-        self.call(attention.attend_both_ways, queries, attended, *caches, self.head_size)
+        self.call(attention.attend_both_ways, queries, attended, *caches, self.head_size, None)
         hidden = self._add_and_norm(layer.attention.output, attended, hidden)
         inner = Columns.only_for([layer.output.dense])
         self.linear(Layers((layer.intermediate.dense,), Activation.GELU), hidden, inner)
@@ -94,7 +94,7 @@ class EncoderPipeline:
         for lengths in self._passes(inputs.input_lengths.tolist()):
             rows = sum(lengths)
             own = {name: tensor[0, start : start + rows] for name, tensor in ids.items()}
-            Launch(self._steps, rows, inputs=own | _layout(lengths)).run(self._team)
+            Launch(self._steps, rows, inputs=own | layout(lengths)).run(self._team)
             hidden[0, start : start + rows] = self._result[-rows:]
             start += rows
         return hidden
@@ -111,7 +111,7 @@ class EncoderPipeline:
         yield taken
 
 
-def _layout(lengths: list[int]) -> dict[str, torch.Tensor]:
+def layout(lengths: list[int]) -> dict[str, torch.Tensor]:
     """Each token's slot, and the spans that `attend_both_ways` takes."""
     slots, spans, row, block = [], [], 0, 0
     for length in lengths:

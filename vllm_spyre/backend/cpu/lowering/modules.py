@@ -1,12 +1,14 @@
 """Stand-ins for PyTorch's modules, which keep weights at their own size and return fp32."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import torch
 from fms.modules.head import LinearClassificationHead
 from torch import nn
 
 from vllm_spyre.backend.cpu.kernels import rowwise
+from vllm_spyre.backend.cpu.kernels.formats import Pairs
 from vllm_spyre.backend.cpu.kernels.linear import Activation, row_stride
 from vllm_spyre.backend.cpu.kernels.weights import Arena, Layer, PackedWeights
 from vllm_spyre.backend.cpu.lang.launch import Launch, Steps, run_step
@@ -15,19 +17,34 @@ PLAIN_LINEARS = (nn.Linear, LinearClassificationHead)
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, weights: PackedWeights) -> None:
+    """One linear layer, or several in a row."""
+
+    def __init__(self, *layers: PackedWeights) -> None:
         super().__init__()
-        self.weights = weights
+        self.layers, self.depth = layers, layers[0].format.depth
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        format = self.weights.format
-        floats = hidden.reshape(-1, format.depth).float().contiguous()
-        stride = row_stride(format.input_width, format.input_dtype)
-        source = torch.empty(len(floats), stride, dtype=format.input_dtype)
-        target = torch.empty(len(floats), self.weights.width)
-        steps = [rowwise.prepare(floats, source, format), self.weights.step(source, target)]
-        Launch(Steps(steps), len(floats)).run()
-        return target.view(*hidden.shape[:-1], self.weights.width)
+        source = hidden.reshape(-1, self.depth).float().contiguous()
+        rows, steps = len(source), []
+        for layer, following in zip_longest(self.layers, self.layers[1:]):
+            format = layer.format
+            if not steps or source.dtype != format.input_dtype:
+                floats, source = source, _rows(rows, format.input_width, format.input_dtype)
+                steps.append(rowwise.prepare(floats, source, format))
+            if following is None:
+                target = torch.empty(rows, layer.width)
+            else:
+                in_pairs = isinstance(following.format, Pairs)
+                target = _rows(rows, layer.width, torch.bfloat16 if in_pairs else torch.float32)
+            steps.append(layer.step(source, target))
+            source = target
+        Launch(Steps(steps), rows).run()
+        return target.view(*hidden.shape[:-1], target.shape[1])
+
+
+def _rows(count: int, width: int, dtype: torch.dtype) -> torch.Tensor:
+    """Two at least, since a lone row's stride would need a kernel of its own."""
+    return torch.empty(max(count, 2), row_stride(width, dtype), dtype=dtype)[:, :width]
 
 
 class PackedEmbedding(nn.Module):
