@@ -2,8 +2,9 @@
 
     python -m benchmarks.serving --server llama.cpp=http://127.0.0.1:8080 --chart speed.svg
 
-Other servers must be running already, and serving the same model. Contestants take turns, since a
-shared machine's speed drifts, and each keeps its best round.
+Other servers must be running already, and serving the same model. OpenVINO runs in the Python that
+`--peer-python` names, with no HTTP. Contestants take turns, since a shared machine's speed drifts,
+and each keeps its best round.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
+from benchmarks.peers import Peer
 from benchmarks.serving_limit import Machine
 from benchmarks.serving_process import serve
 from benchmarks.serving_workloads import WARM_UP, WORKLOADS, Client, Workload
@@ -33,6 +35,10 @@ Speeds = dict[str, dict[str, float]]  # by contestant, and then by workload
 def speed(contestant: Contestant, workload: Workload) -> float:
     contestant(WARM_UP)
     return workload.generated / contestant(workload)
+
+
+def peer_seconds(peer: Peer, workload: Workload) -> float:
+    return peer.ask(requests=workload.draw(), clients=workload.clients)
 
 
 def race(contestants: dict[str, Contestant], workloads: list[str], rounds: int) -> Speeds:
@@ -89,6 +95,15 @@ def main() -> None:
         metavar="NAME=URL",
         help="another server, which may be repeated",
     )
+    parser.add_argument("--peer-python", help="a Python that has openvino-genai")
+    parser.add_argument(
+        "--openvino",
+        type=lambda text: text.split("=", 1),
+        action="append",
+        default=[],
+        metavar="NAME=FOLDER",
+        help="the model as `optimum-cli export openvino` wrote it, which may be repeated",
+    )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--w4a16", action="store_true", help="also round it to a 4-bit checkpoint")
     parser.add_argument("--rounds", type=int, default=2)
@@ -118,6 +133,9 @@ def main() -> None:
             server = running.enter_context(serve(rounded, weights="int8"))
             contestants[f"{OURS}, 4 bits"] = server.client.seconds
         contestants |= {name: Client(url).seconds for name, url in args.server}
+        for name, folder in args.openvino:
+            peer = running.enter_context(Peer(args.peer_python, "openvino_decoder", folder))
+            contestants[name] = partial(peer_seconds, peer)
         speeds = race(contestants, args.workloads, args.rounds)
     print(f"\n{table(speeds)}\n")
     for precision, own in machines.items():

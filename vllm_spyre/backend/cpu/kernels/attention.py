@@ -269,24 +269,28 @@ class _Span:
         """Turn a row of scores into weights."""
         heads, lanes = self.heads, processor().lanes
         scores, segment = heads.scores[row], heads.segment
-        low, high = (
-            (bound - start).cast("trunc", ir.I32)
-            for bound in (self.passed(query), self.seen_by(query))
-        )
+        low, high = (bound - start for bound in (self.passed(query), self.seen_by(query)))
+        edges = [(ir.maximum(high // lanes * lanes, first), stop)]
+        edges += [(first, ir.minimum(low, stop))] if heads.window else []
+        if is_scaled(heads.keys):
+            for token in ir.loop(first, stop, lanes):
+                place = scores + token
+                place.store(self._scaled(place.load(lanes), heads.keys, start + token))
+        for edge in edges:  # the vectors that hold a token which the query does not see
+            for token in ir.loop(*edge, lanes):
+                numbers = ir.constants([*range(lanes)]) + token.cast("trunc", ir.I32)
+                visible = numbers < high.cast("trunc", ir.I32)
+                visible &= numbers >= low.cast("trunc", ir.I32)
+                (scores + token).store(ir.select(visible, (scores + token).load(lanes), -math.inf))
         highest = Variable(ir.constants([LOWEST] * lanes))
-        numbers = Variable(ir.constants([*range(lanes)]) + first.cast("trunc", ir.I32))
         for token in ir.loop(first, stop, lanes):
-            visible = numbers.get() < high
-            visible = visible & (numbers.get() >= low) if heads.window else visible
-            vector = self._scaled((scores + token).load(lanes), heads.keys, start + token)
-            vector = ir.select(visible, vector, -math.inf)
-            (scores + token).store(vector)
-            highest.set(ir.maximum(highest.get(), vector))
-            numbers.set(numbers.get() + lanes)
+            highest.set(ir.maximum(highest.get(), (scores + token).load(lanes)))
         peak, total = ir.across(ir.maximum, highest.get()), Variable(ir.constants([0.0] * lanes))
+        degree = 3 if is_in_pairs(heads.keys) else 5  # bf16 is coarser than either
         for token in ir.loop(first, stop, lanes):
-            weights = ir.exp((scores + token).load(lanes) - peak)
-            (heads.weights[row] + token).store(self._scaled(weights, heads.values, start + token))
+            weights = ir.exp_of_negative((scores + token).load(lanes) - peak, degree)
+            scaled = self._scaled(weights, heads.values, start + token)
+            (heads.weights[row] + token).store(scaled, fits=True)
             total.set(total.get() + weights)
         segment.peaks[query].store(peak)
         segment.totals[query].store(total.get())

@@ -75,9 +75,7 @@ class Integers(Format):
 
     @property
     def _group_bytes(self) -> int:
-        return (
-            panel_width() * self.scale_dtype.itemsize + self.group * panel_width() * self.bits // 8
-        )
+        return panel_width() * (self.scale_dtype.itemsize + self.group * self.bits // 8)
 
     def pack(self, values: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
         assert scales is not None

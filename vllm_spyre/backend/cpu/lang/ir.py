@@ -4,6 +4,7 @@ Python's own loops and conditions run while a kernel is compiled, and so they un
 it. `loop`, `until` and `when` run in the kernel. Integers have 64 bits and floats have 32.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -16,6 +17,11 @@ INT, FLOAT, HALF = ir.IntType(64), ir.FloatType(), ir.HalfType()
 I8, I16, I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
 ADDRESS, VOID = ir.PointerType(), ir.VoidType()
 Code = ir.Value
+# Polynomials for 2 ** x between -0.5 and 0.5, fitted for the least relative error.
+_POWERS_OF_TWO = {
+    3: (0.0550087441, 0.24221113, 0.693282966, 1.0),
+    5: (0.00132647352, 0.00967151754, 0.0555073377, 0.24022242, 0.693146978, 1.0),
+}
 
 
 class _BFloatType(ir.Type):
@@ -235,6 +241,22 @@ def exp(power: Value) -> Value:
         series = fma(series, rest, coefficient)
     scale = ((twos.cast("fptosi", I32) + 127) << 23).cast("bitcast", FLOAT)
     return select(power < -80.0, 0.0, series * scale)
+
+
+def exp_of_negative(power: Value, degree: int) -> Value:
+    """For a softmax, in half the work. Degree 5 is right to 1e-7, and degree 3 to 1e-4.
+
+    Results below 1e-30 are 0, since subnormals are slow.
+    """
+    rounder = 1.5 * 2**23  # a sum with it holds the nearest integer in its lowest bits
+    shifted = fma(power, math.log2(math.e), rounder)
+    rest = fma(power, math.log2(math.e), rounder - shifted)
+    series: Operand
+    series, *lower = _POWERS_OF_TWO[degree]
+    for coefficient in lower:
+        series = fma(rest, series, coefficient)
+    scale = ((shifted.view(I32) << 23) + (127 << 23)).view(FLOAT)
+    return select(power < -69.0, 0.0, scale * series)
 
 
 def when(condition: Value) -> AbstractContextManager[Any]:

@@ -60,8 +60,9 @@ class Pointer:
         name = f"llvm.masked.load.v{lanes}f32.p0"
         return ir.call(name, zeros.type, self.code, I32(1), mask.code, zeros)
 
-    def store(self, value: Value) -> None:
-        builder().store(_narrow(value, self.dtype).code, self.code, align=1)
+    def store(self, value: Value, fits: bool = False) -> None:
+        """`fits` says that the value is within the type's range."""
+        builder().store(_narrow(value, self.dtype, fits).code, self.code, align=1)
 
     def store_alternate(self, value: Value) -> None:
         """Into every other 16-bit element. Those between are not touched."""
@@ -119,12 +120,12 @@ def fp8_over_256(stored: Value) -> Value:
     return processor().from_fp16(bits, is_finite=True)
 
 
-def _narrow(value: Value, dtype: torch.dtype) -> Value:
+def _narrow(value: Value, dtype: torch.dtype, fits: bool = False) -> Value:
     """Round to the nearest. What is too large becomes the largest, and not infinity."""
     if dtype.itemsize >= 4 or not dtype.is_floating_point:
         return value
     largest = torch.finfo(dtype).max
-    value = ir.minimum(ir.maximum(value, -largest), largest)
+    value = value if fits else ir.minimum(ir.maximum(value, -largest), largest)
     if dtype == torch.float16:
         return processor().to_fp16(value)
     if dtype == torch.bfloat16:
