@@ -2,7 +2,7 @@
 
     python -m benchmarks.embeddings --model MODEL [--rerank] [--peer-python PYTHON]
 
-PYTHON needs torch, transformers, onnx, onnxruntime and openvino. All get the same texts and the same
+PYTHON needs torch, transformers, onnx, onnxruntime and openvino. All get the same texts and
 cores, and take turns. Tokenizing is timed, and loading is not.
 """
 

@@ -47,7 +47,8 @@ def onnx_runs(name: str, task: str, threads: int) -> Iterator[tuple[str, int, Ru
         torch.onnx.export(
             encoder, example(), plain, input_names=NAMES, dynamic_axes=axes, dynamo=False
         )
-        optimize_model(plain, "bert").save_model_to_file(fused)
+        sizes = encoder.model.config.num_attention_heads, encoder.model.config.hidden_size
+        optimize_model(plain, "bert", *sizes).save_model_to_file(fused)
         for label, file in {"plain": plain, "fused": fused}.items():
             for streams in {1, threads}:
                 options = onnxruntime.SessionOptions()

@@ -114,7 +114,8 @@ def test_activations(activation, rows, spread, seed):
     torch.manual_seed(seed)
     gate, up = (layer_of(torch.bfloat16, 24, 43) for _ in range(2))
     source, target = torch.randn(rows, 24) * spread, torch.empty(rows, 43)
-    layers, expected = [gate], F.gelu(plain(gate, source))
+    formula = "tanh" if activation is Activation.GELU_TANH else "none"
+    layers, expected = [gate], F.gelu(plain(gate, source), approximate=formula)
     if activation is Activation.SWIGLU:
         layers, expected = [gate, up], F.silu(plain(gate, source)) * plain(up, source)
     Launch(linear_steps(PackedWeights(layers, Arena(), activation), source, target), rows).run()

@@ -49,7 +49,7 @@ def put_on_kernels(tower: Any, is_exact: bool) -> None:
         layers.float()
         return
     config, packer = tower.config.vision_config, Packer(layers)
-    _use_attention(tower, _Attention(attention.cache_dtype_for(format_of(linears[0]))))
+    _use_attention(tower, KernelAttention(attention.cache_dtype_for(format_of(linears[0]))))
     activation = ACTIVATIONS.get(getattr(config, "hidden_act", ""))
     for layer in layers:
         if activation and hasattr(mlp := getattr(layer, "mlp", None), "fc1"):
@@ -60,7 +60,7 @@ def put_on_kernels(tower: Any, is_exact: bool) -> None:
             module(torch.zeros(2, module.depth))
 
 
-def _use_attention(tower: Any, attend: "_Attention") -> None:
+def _use_attention(tower: Any, attend: "KernelAttention") -> None:
     config, name = tower.config.vision_config, f"spyre_cpu_{attend.dtype}"
     AttentionInterface.register(name, attend)
     AttentionMaskInterface.register(name, sdpa_mask)  # without it, transformers makes no mask
@@ -70,7 +70,7 @@ def _use_attention(tower: Any, attend: "_Attention") -> None:
     attend.one_image(*torch.zeros(3, heads, 2, size), scale=size**-0.5)
 
 
-class _Attention:
+class KernelAttention:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype  # of the keys and values
 
