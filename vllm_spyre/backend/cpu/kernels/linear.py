@@ -17,7 +17,6 @@ from vllm_spyre.shapes import round_up
 
 BAND_BYTES = 320 * 1024  # of input rows, which stay in the L2 cache while all panels pass by
 PREFETCH_BYTES = 8192
-PF = 1
 
 
 class Activation(Enum):
@@ -101,12 +100,6 @@ def linear(
             ahead = Prefetch.part(panel + lead, format.panel_bytes, tile - first, last - first)
             if adapters:
                 adapters.prefetch(index, top, rows)
-            for row in (
-                ir.loop(top, top + rows) if PF else ()
-            ):  # `finish` would wait for these lines
-                for matrix in (target, residual) if residual else (target,):
-                    for at in range(0, outputs, CACHE_LINE // matrix.first.dtype.itemsize):
-                        (matrix[row] + index * outputs + at).prefetch(read_once=False)
             format.multiply(source.from_(top), rows, panel, sums, ahead)
             if adapters:
                 adapters.add_to(sums, index, top, rows)
