@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.fp8_error import LENGTH, MODEL, logprobs_of
 from harness.decoders import start_decoder
+from vllm_spyre.deployment import FP8, NVFP4
 from vllm_spyre.settings import Settings
 
 BF16 = {"dtype": "bfloat16", "kv_dtype": "bfloat16"}
@@ -19,6 +20,8 @@ CASES = {
     "--dtype float32": {},
     "bf16": BF16,
     "int8": {**BF16, "settings": Settings(cpu_weights="int8")},
+    "bf16, FP8 cache": {**BF16, "kv_dtype": FP8},
+    "bf16, NVFP4 cache": {**BF16, "kv_dtype": NVFP4},
 }
 
 

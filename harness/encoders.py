@@ -32,6 +32,8 @@ def encoder_config(architecture, length=100, **config):
     }
     if architecture.startswith("ModernBert"):
         family = {**MODERN, "max_position_embeddings": length}
+    if architecture.startswith("DistilBert"):
+        family = {"hidden_dim": 48, "max_position_embeddings": length}
     return kind(**{**DEFAULTS, **family, "architectures": [architecture], **config})
 
 
@@ -44,7 +46,7 @@ def save_encoder(folder, architecture, length=100, **config):
             if parameter.ndim == 1:  # norms start at one and biases at zero, which hides mistakes
                 parameter.add_(torch.randn_like(parameter) * 0.1)
     model.half().save_pretrained(folder)
-    _save_tokenizer(folder, types=architecture.startswith("Bert"))
+    _save_tokenizer(folder, types=architecture.startswith(("Bert", "DistilBert")))
     return str(folder)
 
 

@@ -12,13 +12,19 @@ from vllm_spyre.errors import ConfigError
 from vllm_spyre.settings import Settings
 from vllm_spyre.shapes import BLOCK_SIZE, PagedLimits, ShapeLimits, round_up
 
-# Named as torch names them.
-DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1}
-FP8 = "float8_e4m3fn"
+FP8, NVFP4 = "float8_e4m3fn", "nvfp4"
+NVFP4_GROUP = 16  # the numbers that share a scale
+# Named as torch names them, but for NVFP4, whose tensors hold plain bytes.
+DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, FP8: 1, NVFP4: 1}
 NARROW_HEAD, WIDE_HEAD = 64, 128
 _KEY = "spyre_deployment"  # in vLLM's additional_config
 
 L = TypeVar("L", PagedLimits, ShapeLimits)
+
+
+def nvfp4_bytes(head_size: int) -> int:
+    """Of one token's head: its numbers, a scale for each group, and a scale for the whole."""
+    return head_size // 2 + head_size // NVFP4_GROUP + 1
 
 
 class Mode(StrEnum):
@@ -248,8 +254,10 @@ class Placement:
         """The elements that one token's head takes up in the KV cache."""
         if not self.mode.is_paged:
             return layer.head_size
-        has_scale = self.backend.scales_fp8_cache and self.kv_dtype == FP8
-        return round_up(layer.head_size, self.backend.head_multiple) + has_scale
+        size = round_up(layer.head_size, self.backend.head_multiple)
+        if self.kv_dtype == NVFP4:
+            return nvfp4_bytes(size)
+        return size + (self.backend.scales_fp8_cache and self.kv_dtype == FP8)
 
     @property
     def block_bytes(self) -> int:

@@ -141,6 +141,10 @@ def test_a_decoder_s_variables_are_reported(monkeypatch):
         (encoder_config("MPNetModel", pad_token_id=0), "pad_token_id"),
         (bert(position_embedding_type="relative_key"), "relative_key"),
         (bert(is_decoder=True), "is_decoder"),
+        (encoder_config("DistilBertForQuestionAnswering"), "QuestionAnswering.*not supported"),
+        (encoder_config("DistilBertModel", is_causal=True), "is_causal"),
+        (encoder_config("DistilBertModel", activation="swirl"), "activation 'swirl'"),
+        (encoder_config("DistilBertModel", num_attention_heads=5), "n_heads of 5"),
         (bert(quantization_config={"quant_method": "compressed-tensors"}), "quantised"),
     ],
 )

@@ -194,6 +194,7 @@ def test_a_hosts_cache_counts_its_scales_and_its_padding():
     heads = 2 * 40 * 8 * 64  # in a block
     assert deploy(model, "cpu", kv_cache_dtype="fp8").block_bytes == heads * (128 + 1)
     assert deploy(model, "cpu", kv_cache_dtype="float16").block_bytes == heads * 128 * 2
+    assert deploy(model, "cpu", kv_cache_dtype="nvfp4").block_bytes == heads * (64 + 8 + 1)
     assert deploy(model, "eager", kv_cache_dtype="fp8").block_bytes == heads * (120 + 1)
 
 
@@ -238,7 +239,10 @@ def test_granite_swa_20b_gets_its_listed_limits():
         ({"backend": "sendnn"}, "needs torch_sendnn, which is not installed"),
         ({"backend": "cuda"}, "VLLM_SPYRE_DYNAMO_BACKEND='cuda' is not valid: use one of"),
         ({"dtype": "bfloat16"}, "--dtype bfloat16"),
-        ({"kv_cache_dtype": "nvfp4"}, "--kv-cache-dtype nvfp4"),
+        ({"kv_cache_dtype": "nvfp4_4over6"}, "--kv-cache-dtype nvfp4_4over6"),
+        ({"kv_cache_dtype": "nvfp4"}, "nvfp4 KV cache .only the cpu back end"),
+        ({"kv_cache_dtype": "nvfp4", "backend": "eager"}, "nvfp4 KV cache .only the cpu back end"),
+        ({"kv_cache_dtype": "nvfp4", "backend": "cpu", "env": STATIC}, "nvfp4 .* static batching"),
         ({"block_size": 16}, "block size 16"),
         ({"max_num_batched_tokens": 100}, "multiple of 64. Use 128"),
         ({"max_num_batched_tokens": 128, "env": {"VLLM_DT_CHUNK_LEN": "256"}}, "disagree"),

@@ -65,6 +65,7 @@ ENCODERS = {
     "roberta": encoder("RobertaModel"),
     "reranker": reranker,
     "bert": encoder("BertModel"),
+    "distilbert": encoder("DistilBertModel"),
     "mpnet": encoder("MPNetModel"),
     "modernbert": encoder("ModernBertModel"),
     "qwen3_embedder": partial(decoder, model_type="qwen3"),

@@ -102,11 +102,11 @@ def test_refusals(fields, message):
     [
         ({"architectures": ["NomicBertModel"]}, "granite-embedding-small-english-r2"),
         ({"architectures": ["ElectraForSequenceClassification"], "id2label": {0: ""}}, "ms-marco"),
-        ({"architectures": ["DistilBertForSequenceClassification"]}, "trained on your labels"),
+        ({"architectures": ["AlbertForSequenceClassification"]}, "trained on your labels"),
         ({"architectures": ["HF_ColBERT"]}, "ms-marco"),
         ({"architectures": ["ChatGLMModel"], "auto_map": {"AutoModelForCausalLM": ""}}, "4.0-350m"),
         ({"architectures": ["Gemma3ForConditionalGeneration"]}, "granite-vision"),
-        ({"architectures": ["DistilBertForTokenClassification"]}, "bert-base-NER"),
+        ({"architectures": ["AlbertForTokenClassification"]}, "bert-base-NER"),
         ({"architectures": ["Phi3SmallForCausalLM"]}, "granite-4.0-350m"),
         ({"architectures": ["Phi3VForCausalLM"], "vision_config": {}}, "granite-vision"),
     ],

@@ -31,6 +31,8 @@ def start(model, backend):
         ("XLMRobertaForMaskedLM", "eager"),
         ("BertForMaskedLM", "cpu"),
         ("BertForMaskedLM", "emulator"),
+        ("DistilBertForMaskedLM", "cpu"),
+        ("DistilBertModel", "emulator"),
         ("MPNetForMaskedLM", "cpu"),
         ("MPNetModel", "emulator"),
         ("ModernBertForMaskedLM", "cpu"),
@@ -54,6 +56,7 @@ def test_embeddings(tmp_path, architecture, backend):
         ("BertForSequenceClassification", "emulator"),
         ("BertForSequenceClassification", "eager"),
         ("XLMRobertaForSequenceClassification", "emulator"),
+        ("DistilBertForSequenceClassification", "eager"),
         ("MPNetForSequenceClassification", "cpu"),
         ("ModernBertForSequenceClassification", "emulator"),
     ],
@@ -71,6 +74,10 @@ def test_scores(tmp_path, architecture, backend):
     ("architecture", "config"),
     [
         ("RobertaForSequenceClassification", {}),
+        (
+            "DistilBertForSequenceClassification",
+            {"activation": "relu", "sinusoidal_pos_embds": True, "pad_token_id": None},
+        ),
         ("ModernBertForSequenceClassification", {"classifier_pooling": "mean"}),
     ],
 )
@@ -79,6 +86,13 @@ def test_classes(tmp_path, architecture, config):
     outputs = start(model, "cpu").classify(TEXTS, use_tqdm=False)
     expected = torch.stack([logits(model, words) for words in TEXTS]).softmax(-1)
     assert_close([output.outputs.probs for output in outputs], expected)
+
+
+def test_a_chunked_feed_forward_takes_any_length(tmp_path):
+    model = save_encoder(tmp_path, "DistilBertModel")
+    llm = make_llm(model, "eager", hf_overrides={"chunk_size_feed_forward": 16})
+    (output,) = llm.embed(text(5), use_tqdm=False)
+    assert_close(output.outputs.embedding, embedding(model, text(5)))
 
 
 def test_a_reranker_of_8192_positions_starts_and_scores(tmp_path):
@@ -96,6 +110,7 @@ def test_a_reranker_of_8192_positions_starts_and_scores(tmp_path):
         ("BertForTokenClassification", "cpu"),
         ("BertForTokenClassification", "emulator"),
         ("XLMRobertaForTokenClassification", "eager"),
+        ("DistilBertForTokenClassification", "cpu"),
         ("MPNetForTokenClassification", "eager"),
         ("ModernBertForTokenClassification", "cpu"),
     ],

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 
+from vllm_spyre.deployment import NVFP4
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.shapes import BLOCK_SIZE
 
@@ -47,9 +48,10 @@ class Needs:
 
 def objections(variant: Variant, needs: Needs) -> list[str]:
     """Each thing that is needed and that the variant does not declare."""
+    readers = " (only the cpu back end's kernels read one)" if needs.kv_dtype == NVFP4 else ""
     unmet = {
         f"{'continuous' if needs.paged else 'static'} batching": needs.paged != variant.paged,
-        f"a {needs.kv_dtype} KV cache": needs.kv_dtype not in (None, *variant.kv_dtypes),
+        f"a {needs.kv_dtype} KV cache{readers}": needs.kv_dtype not in (None, *variant.kv_dtypes),
         f"head size {needs.head_size}": needs.head_size not in variant.head_sizes,
         f"block size {needs.block_size}": needs.block_size != BLOCK_SIZE,
         f"a sliding window (keep --max-model-len within {needs.sliding_window})": (

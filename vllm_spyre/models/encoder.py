@@ -33,6 +33,10 @@ class Encoder(Family):
         return 0
 
     @property
+    def intermediate_size(self) -> int:
+        return int(self.config.intermediate_size)
+
+    @property
     @abstractmethod
     def backbone_parameters(self) -> int: ...
 
@@ -88,7 +92,7 @@ class Encoder(Family):
             architecture=self.architecture,
             layers=config.num_hidden_layers,
             hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
+            intermediate_size=self.intermediate_size,
             heads=config.num_attention_heads,
             kv_heads=config.num_attention_heads,
             head_size=config.hidden_size // config.num_attention_heads,

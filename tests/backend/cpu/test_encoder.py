@@ -49,6 +49,7 @@ def start(folder, dtype="float16", weights=None):
     ("architecture", "config", "dtype", "weights", "tolerance"),
     [
         ("BertForSequenceClassification", {}, "float16", None, 1e-4),
+        ("DistilBertModel", {}, "float16", None, 1e-4),
         ("XLMRobertaModel", {}, "bfloat16", None, 0.1),
         ("RobertaModel", {}, "float16", "int8", 0.2),
         ("BertModel", {"hidden_act": "relu"}, "float16", None, 1e-4),

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tests.support.kernels import threads
+from tests.support.nvfp4 import as_nvfp4
 from vllm_spyre.backend.cpu import paged_attention as cpu_paged
 from vllm_spyre.backend.cpu.kernels import rowwise
 from vllm_spyre.backend.cpu.kernels.activations import KernelActivation, swap_activations
@@ -273,6 +274,60 @@ def test_a_narrow_cache_rounds_to_nearest(variant, dtype):
     read = variant.attend(torch.zeros(16, 1, 60, 32), *cache, 60, 1, 0.0, 0.02, **inputs)
     rounded = heads.to(FP8).float() * powers if dtype == FP8 else values.clamp(-65504, 65504).half()
     assert torch.equal(read[:, :, :1], rounded.float())
+
+
+def junk_nvfp4_cache(blocks, kv_heads, head_size):
+    """Every scale is NaN, and every token's exponent is that of infinity."""
+    shape = (blocks, kv_heads, BLOCK_SIZE * (head_size // 2 + head_size // 16 + 1))
+    return [torch.full(shape, 255, dtype=torch.uint8) for _ in range(2)]
+
+
+@pytest.mark.parametrize(("heads", "head_size", "window"), [(12, 64, 0), (12, 48, 70)])
+@settings(max_examples=10)
+@given(length=st.integers(1, 600), data=st.data(), seed=seeds)
+def test_attention_over_nvfp4(heads, head_size, window, length, data, seed):
+    torch.manual_seed(seed)
+    tokens = data.draw(st.just(1) | st.integers(1, min(length, 70)))
+    table = (torch.randperm(10) + 1).tolist()[: blocks_for(length)]
+    cache = junk_nvfp4_cache(11, 2, head_size)
+    sizes = torch.rand(2, 1, length, 2, head_size // 16).repeat_interleave(16, -1)
+    keys, values = torch.randn(sizes.shape) * sizes
+    query, results = torch.randn(1, tokens, heads, head_size).bfloat16().float(), []
+    with threads(3):
+        cpu_paged.store(keys, values, *cache, **paged_inputs([table], [length], length))
+    for count, last in ((1, tokens), (7, 1)):
+        inputs, options = paged_inputs([table], [length], last), (heads, 2, 0.0, 0.5, None, window)
+        with threads(count):
+            results.append(cpu_paged.attend(query[:, -last:], *cache, *options, **inputs))
+    assert torch.equal(results[0][:, -1:], results[1])
+
+    keys, values = (as_nvfp4(each[0]).repeat_interleave(heads // 2, 1) for each in (keys, values))
+    behind = torch.arange(length - tokens, length)[:, None] - torch.arange(length)
+    scores = torch.einsum("qhd,khd->hqk", query[0], keys) * 0.5
+    scores = scores.masked_fill((behind < 0) | (behind >= (window or length)), -torch.inf)
+    expected = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+    tolerance = 0.01 if processor().bf16_dots else 5e-5
+    torch.testing.assert_close(results[0][0], expected, rtol=0, atol=tolerance)
+
+
+def test_nvfp4_rounds_to_nearest_at_any_size_and_keeps_nan():
+    # With a 6 in a group, its scale is a power of two. The other numbers are mostly ties.
+    given = [6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 0.26, 0.74, 1.5, 2.51, 3.49, 5.01, 0, 0.5]
+    rounded = [6, 0, 1, 1, 2, 2, 4, 4, 0.5, 0.5, 1.5, 3, 3, 6, 0, 0.5]
+    groups = torch.tensor([1, -(2.0**-9), 0, -4])[:, None]
+    powers = 2.0 ** torch.arange(-24, 24, 6).view(8, 1, 1, 1)
+    values, expected = (
+        ((torch.tensor(each) * groups).flatten() * powers).repeat(1, 1, 2, 1)
+        for each in (given, rounded)
+    )
+    assert torch.equal(as_nvfp4(values), expected)
+    values[0, 0, 0, 5] = expected[0, 0, 0, :16] = torch.nan
+    cache = junk_nvfp4_cache(9, 2, 64)
+    inputs = paged_inputs([[block] for block in range(1, 9)], [1] * 8, 1)
+    cpu_paged.store(torch.zeros_like(values), values, *cache, **inputs)
+    # With one token to see, attention returns its value.
+    read = cpu_paged.attend(torch.zeros(8, 1, 12, 64), *cache, 12, 2, 0.0, 0.5, **inputs)
+    torch.testing.assert_close(read[:, :, ::6], expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ["silu", "gelu", "gelu-tanh", "mish", "sigmoid", "tanh"])

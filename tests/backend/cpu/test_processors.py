@@ -1,6 +1,7 @@
 """Every kernel compiles for every host. `.ci/hosts` also runs them."""
 
 import re
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,7 @@ from tests.support.hosts.loops import assembly_of_a_linear, inner_loop, products
 from tests.support.hosts.table import HOSTS, TRIPLES
 from tests.support.kernels import needs_kernels, on_processor
 from vllm_spyre.backend.cpu import self_test
+from vllm_spyre.backend.cpu.kernels import kv_cache
 from vllm_spyre.backend.cpu.kernels.linear import Activation
 from vllm_spyre.backend.cpu.lang import compiler, kernel
 from vllm_spyre.backend.cpu.lang.launch import Launch
@@ -24,8 +26,9 @@ RISC_V = Processor("riscv64-unknown-linux-gnu", features=("+m", "+a", "+f", "+d"
 PROCESSORS = {name: HOSTS[name].processor for name in ("power10", "z15", "arm-v2")}
 
 
-@pytest.mark.parametrize("name", [*PROCESSORS, "generic"])
-def test_every_kernel_compiles(name):
+@contextmanager
+def only_compiling(name):
+    """Yields the names of the kernels that compile for this processor. None of them runs."""
     processor, compiled = PROCESSORS.get(name, RISC_V), set()
 
     def only_compile(identity, arity, write):
@@ -36,14 +39,27 @@ def test_every_kernel_compiles(name):
             compiled.add(identity[0])
         return 1
 
-    layer = torch.nn.Linear(64, 40, bias=False)
-    quantize_module(layer)
     with (
         on_processor(processor),
         mock.patch.object(kernel, "compiled", only_compile),
         mock.patch.multiple(Launch, __init__=lambda *_, **__: None, run=mock.Mock()),
         torch.no_grad(),
     ):
+        yield compiled
+
+
+@pytest.mark.parametrize("name", [*PROCESSORS, "generic"])
+def test_the_nvfp4_cache_compiles(name):
+    with only_compiling(name) as compiled:
+        list(self_test._attention(kv_cache.NVFP4_BYTES))
+    assert compiled == {"store", "attend"}
+
+
+@pytest.mark.parametrize("name", [*PROCESSORS, "generic"])
+def test_every_kernel_compiles(name):
+    layer = torch.nn.Linear(64, 40, bias=False)
+    quantize_module(layer)
+    with only_compiling(name) as compiled:
         list(self_test._linear(layer, Activation.SWIGLU))
         list(self_test._adapters(torch.float32))
         list(self_test._rowwise())

@@ -4,7 +4,7 @@ from vllm_spyre.backend.attention import FLOATS, SDPA, Variant
 from vllm_spyre.backend.cpu.processor import unmet_need
 from vllm_spyre.backend.eager import TORCH_PAGED
 from vllm_spyre.backend.entry import BackendEntry
-from vllm_spyre.deployment import FP8, Capabilities
+from vllm_spyre.deployment import FP8, NVFP4, Capabilities
 
 HEAD_MULTIPLE = 16  # the lanes of the widest vector
 CPU_PAGED = Variant(
@@ -12,7 +12,7 @@ CPU_PAGED = Variant(
     "cpu_kernels",  # FMS's windowed layers put the card's operator in place of any "paged" one
     f"{__name__}.paged_attention",
     paged=True,
-    kv_dtypes=(*FLOATS, FP8),
+    kv_dtypes=(*FLOATS, FP8, NVFP4),
     sliding_window=True,
 )
 CPU = BackendEntry(

@@ -17,6 +17,7 @@ from vllm_spyre.backend.cpu.self_test import failing_kernel
 from vllm_spyre.backend.eager import TORCH_PAGED
 from vllm_spyre.backend.eager.backend import EagerBackend
 from vllm_spyre.backend.program import Program
+from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
 from vllm_spyre.models.loading.quantized import quantize_module, restore_weights
 
@@ -63,6 +64,11 @@ class CpuBackend(EagerBackend):
         return not failed
 
     def _plain_program(self, model: torch.nn.Module) -> Program:
+        if self.deployment.kv_dtype not in TORCH_PAGED.kv_dtypes:
+            raise ConfigError(
+                f"Plain PyTorch cannot read a {self.deployment.kv_dtype} KV cache, and a CPU "
+                "kernel failed its self-test. Remove --kv-cache-dtype."
+            )
         restore_weights(model)
         if self.attention is CPU_PAGED:
             self.attention = TORCH_PAGED

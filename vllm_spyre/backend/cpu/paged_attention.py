@@ -17,7 +17,7 @@ def allocate_layer(deployment: Deployment, layer: LayerCache) -> tuple[torch.Ten
     """Left unwritten, so that a block takes up no memory until it is first used."""
     blocks, heads = deployment.limits.num_blocks, layer.kv_heads
     shape = (blocks, heads, BLOCK_SIZE * deployment.cached_head_size(layer))
-    dtype = getattr(torch, deployment.kv_dtype)
+    dtype = kv_cache.stored_as(deployment.kv_dtype)
     return torch.empty(shape, dtype=dtype), torch.empty(shape, dtype=dtype)
 
 

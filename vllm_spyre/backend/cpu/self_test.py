@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from vllm_spyre.backend.cpu import CPU_PAGED
-from vllm_spyre.backend.cpu.kernels import attention, kv_cache, rowwise
+from vllm_spyre.backend.cpu.kernels import attention, kv_cache, nvfp4, rowwise
 from vllm_spyre.backend.cpu.kernels.activations import KernelActivation
 from vllm_spyre.backend.cpu.kernels.adapters import PackedAdapters
 from vllm_spyre.backend.cpu.kernels.formats import Pairs
@@ -20,7 +20,7 @@ from vllm_spyre.backend.cpu.kernels.linear import Activation
 from vllm_spyre.backend.cpu.kernels.weights import Arena, Layer, PackedWeights, format_of
 from vllm_spyre.backend.cpu.lang.launch import Launch, Steps, run_step
 from vllm_spyre.backend.cpu.lowering.modules import PLAIN_LINEARS, PackedEmbedding
-from vllm_spyre.deployment import Deployment
+from vllm_spyre.deployment import NVFP4_GROUP, Deployment
 from vllm_spyre.log import get_logger
 from vllm_spyre.models.loading.lora import Factors
 from vllm_spyre.models.loading.low_rank import LowRank
@@ -52,7 +52,7 @@ def failing_kernel(model: nn.Module, deployment: Deployment) -> str | None:
         cases["adapters"] = partial(_adapters, torch.bfloat16 if in_pairs else torch.float32)
     cases["norms, activations and rotations"] = _rowwise
     if deployment.attention == CPU_PAGED.name:
-        cases["attention"] = partial(_attention, getattr(torch, deployment.kv_dtype))
+        cases["attention"] = partial(_attention, kv_cache.stored_as(deployment.kv_dtype))
     elif not deployment.mode.generates and layers:
         cases["attention"] = partial(_both_ways, attention.cache_dtype_for(format_of(layers[0])))
     for name, case in cases.items():
@@ -130,9 +130,17 @@ def _rowwise() -> Results:
     yield target, source + source.flip(0)
 
 
+def _exact_in_nvfp4(numbers: torch.Tensor) -> torch.Tensor:
+    """Small integers and a 6 in each group, times a power of two of that group's own."""
+    groups = (2 * numbers).round().clamp(-4, 4).unflatten(-1, (-1, NVFP4_GROUP))
+    groups[..., 0] = nvfp4.LARGEST
+    return (groups * 0.5 ** (1 + groups[..., -1:].abs())).flatten(-2)
+
+
 def _stored(dtype: torch.dtype, length: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """One head's keys and values, as the cache rounds them, and the cache."""
-    fresh = _random(2, length, WIDTH).to(dtype).float()
+    fresh = _random(2, length, WIDTH)
+    fresh = _exact_in_nvfp4(fresh) if dtype == kv_cache.NVFP4_BYTES else fresh.to(dtype).float()
     cache = [*torch.empty(2, length + BLOCK_SIZE, WIDTH + 1, dtype=dtype)]
     step = kv_cache.store(*fresh, *cache, WIDTH)
     run_step(step, length, {"slot_mapping": torch.arange(length)})

@@ -1,14 +1,20 @@
 """The formats of the weights and of the KV cache, and the width of the heads."""
 
 from vllm_spyre.config.flags.given import Flags
-from vllm_spyre.deployment import FP8, NARROW_HEAD, WIDE_HEAD, Capabilities, Mode, ModelSpec
+from vllm_spyre.deployment import FP8, NARROW_HEAD, NVFP4, WIDE_HEAD, Capabilities, Mode, ModelSpec
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
 from vllm_spyre.settings import Settings
 
 logger = get_logger(__name__)
 
-KV_DTYPES = {"float16": "float16", "bfloat16": "bfloat16", "fp8": FP8, "fp8_e4m3": FP8}
+KV_DTYPES = {
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+    "fp8": FP8,
+    "fp8_e4m3": FP8,
+    "nvfp4": NVFP4,
+}
 
 
 def weight_dtype(backend: Capabilities, model: ModelSpec, flags: Flags) -> str:

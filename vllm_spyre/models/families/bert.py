@@ -1,4 +1,4 @@
-"""BERT, which RoBERTa and MPNet vary."""
+"""BERT, which RoBERTa, MPNet and DistilBERT vary."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -25,7 +25,7 @@ class Bert(Encoder):
     @property
     def backbone_parameters(self) -> int:
         config = self.config
-        hidden, inner = config.hidden_size, config.intermediate_size
+        hidden, inner = config.hidden_size, self.intermediate_size
         norm = 2 * hidden
         tables = config.vocab_size + config.max_position_embeddings + self.token_types
         attention = 4 * hidden * (hidden + 1) + norm
@@ -41,6 +41,7 @@ class Bert(Encoder):
         config = self.config
         if (kind := getattr(config, "position_embedding_type", "absolute")) != "absolute":
             yield f"its position_embedding_type is {kind!r}, not 'absolute'"
-        if getattr(config, "is_decoder", False) or getattr(config, "add_cross_attention", False):
-            yield "it is set up as a decoder (is_decoder or add_cross_attention)"
+        for field in ("is_decoder", "is_causal", "add_cross_attention"):
+            if getattr(config, field, False):
+                yield f"it is set up as a decoder ({field})"
         yield from super().objections()

@@ -16,7 +16,10 @@ from vllm_spyre.models.loading.checkpoint import Checkpoint, some
 from vllm_spyre.models.loading.small_files import check_finite
 
 # The heads that pre-training used, and a buffer that older transformers saved.
-UNUSED = re.compile(r"(\w+\.)?(pooler\..*|embeddings\.position_ids)|(cls|lm_head|head|decoder)\..*")
+UNUSED = re.compile(
+    r"(\w+\.)?(pooler\..*|embeddings\.position_ids)"
+    r"|(cls|lm_head|head|decoder|vocab_(transform|layer_norm|projector))\..*"
+)
 
 
 class EncoderModel(nn.Module):
@@ -30,8 +33,10 @@ def load_encoder(family: Encoder, folder: Path | None, deployment: Deployment) -
     """With no folder, the weights are random."""
     has_classifier = family.is_classifier or family.classifies_tokens
     keeps_float32 = has_classifier and family.checkpoint_dtype == "float32"
+    config = copy.deepcopy(family.config)  # transformers writes its options there
+    config.chunk_size_feed_forward = 0  # it changes no result, and takes only some lengths
     options: dict[str, Any] = {
-        "config": copy.deepcopy(family.config),  # transformers writes its options there
+        "config": config,
         "dtype": "float32" if keeps_float32 else deployment.dtype,
         # The card's compiler crashes on SDPA.
         "attn_implementation": "eager",

@@ -12,13 +12,17 @@ import torch
 
 from vllm_spyre.backend.cpu.kernels.formats import Format
 from vllm_spyre.backend.cpu.kernels.kv_cache import (
+    after,
     is_in_pairs,
     is_scaled,
+    key_panel,
     page_at,
     panel_width,
+    prefetch_scales,
     scales_at,
+    value_panel,
 )
-from vllm_spyre.backend.cpu.kernels.tile import Panel, Prefetch, multiply
+from vllm_spyre.backend.cpu.kernels.tile import Prefetch, multiply
 from vllm_spyre.backend.cpu.lang import ir
 from vllm_spyre.backend.cpu.lang.ir import Index, Value, Variable
 from vllm_spyre.backend.cpu.lang.kernel import COUNTER_WORDS, Field, Job, add_to, kernel, wait_for
@@ -219,24 +223,25 @@ class _Span:
             first = ir.maximum(self.passed(top) // BLOCK_SIZE * BLOCK_SIZE - start, 0)
             stop = ir.minimum(self.seen_by(top + height - 1) - start, SEGMENT)
             for token in ir.loop(first, stop, width):
-                keys = self._at(heads.keys, start + token)
+                keys = self._page(heads.keys, start + token)
                 ahead = self._ahead(heads.keys, heads.values, start, token, stop, start + first)
                 rows, scores = heads.queries.from_(top), heads.scores.from_(0, token)
-                panel = Panel(keys, heads.size, width)
+                panel = key_panel(keys, token % BLOCK_SIZE, heads.size)
                 multiply(rows, height, panel, scores, Prefetch(ahead), False, multiple)
             for row in ir.loop(0, height):
                 self._weigh(top + row, row, start, first, stop)
             for token in ir.loop(first, stop, BLOCK_SIZE):
-                values = self._at(heads.values, start + token)
+                values = self._page(heads.values, start + token)
                 ahead = self._ahead(heads.values, heads.keys, start, token, stop, start + SEGMENT)
                 for column in ir.loop(0, heads.size, width):
-                    offset = column * BLOCK_SIZE
-                    panel = Panel(values + offset, ir.minimum(stop - token, BLOCK_SIZE), width)
+                    tokens = ir.minimum(stop - token, BLOCK_SIZE)
+                    panel = value_panel(values, column, tokens, heads.size)
+                    prefetch = Prefetch(after(ahead, column * BLOCK_SIZE))
                     rows, sums = (
                         heads.weights.from_(0, token),
                         heads.segment.sums.from_(top, column),
                     )
-                    multiply(rows, height, panel, sums, Prefetch(ahead + offset), True, multiple)
+                    multiply(rows, height, panel, sums, prefetch, True, multiple)
 
     def merge_into(self, total: _Softmax) -> None:
         lanes, segment = processor().lanes, self.heads.segment
@@ -301,9 +306,6 @@ class _Span:
         page = self.block_at(token // BLOCK_SIZE) * self.heads.count + self.head
         return page_at(cache, page, self.heads.size)
 
-    def _at(self, cache: Pointer, token: Value) -> Pointer:
-        return self._page(cache, token) + token % BLOCK_SIZE * self.heads.size
-
     def _ahead(
         self, cache: Pointer, other: Pointer, start: Value, token: Value, stop: Value, then: Value
     ) -> Pointer:
@@ -311,4 +313,7 @@ class _Span:
         goes_on = token // BLOCK_SIZE * BLOCK_SIZE + BLOCK_SIZE < stop
         later = ir.select(goes_on, start + token + BLOCK_SIZE, then + token % BLOCK_SIZE)
         base = Pointer.at(ir.select(goes_on, cache.address, other.address), cache.dtype)
-        return self._at(base, ir.select(later < self.seen_by(self.count - 1), later, start + token))
+        later = ir.select(later < self.seen_by(self.count - 1), later, start + token)
+        page = self._page(base, later)
+        prefetch_scales(page, self.heads.size)
+        return after(page, later % BLOCK_SIZE * self.heads.size)

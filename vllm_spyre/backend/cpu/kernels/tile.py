@@ -29,6 +29,14 @@ class Panel:
         lanes, start = processor().lanes, self.start + index * self.width
         return [(start + column).load(lanes) for column in range(0, self.width, lanes)]
 
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.start.dtype.itemsize
+
+    def in_pairs(self) -> "Panel":
+        """As words of two bf16 numbers."""
+        return Panel(self.start.view(torch.int32), self.depth // 2, self.width)
+
 
 class InterleavedPanel(Panel):
     """Of bf16 numbers. The two vectors' lanes alternate, so that a shift and a mask widen them."""
@@ -103,14 +111,14 @@ def _operands(
 ) -> Operands:
     def prefetch(turn: Value, steps: int) -> None:
         if ahead:
-            ahead.fetch(turn, steps * panel.width * panel.start.dtype.itemsize, height)
+            ahead.fetch(turn, steps * panel.row_bytes, height)
 
     words = words_of(rows, torch.int32 if product is Product.PAIRS else torch.float32)
     return Operands(product, panel.depth, panel.row, words, prefetch)
 
 
 def _add_pairs(tile: Tile, rows: Rows, panel: Panel, ahead: Prefetch | None) -> Tile:
-    pairs = Panel(panel.start.view(torch.int32), panel.depth // 2, panel.width)
+    pairs = panel.in_pairs()
     operands = _operands(Product.PAIRS, rows, pairs, ahead, len(tile))
     tile = processor().accumulate(tile, operands)
     if isinstance(panel.depth, int):

@@ -1,4 +1,4 @@
-"""BERT, RoBERTa and XLM-RoBERTa as one list of steps, over texts that lie end to end."""
+"""BERT and its like as one list of steps, over texts that lie end to end."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +11,7 @@ from vllm_spyre.backend.cpu.kernels import attention, kv_cache, rowwise
 from vllm_spyre.backend.cpu.kernels.linear import Activation
 from vllm_spyre.backend.cpu.kernels.weights import format_of
 from vllm_spyre.backend.cpu.lang.launch import Launch, Steps, Team
+from vllm_spyre.backend.cpu.lowering.bert_names import in_bert_names
 from vllm_spyre.backend.cpu.lowering.modules import Packer
 from vllm_spyre.backend.cpu.lowering.pipeline import BoundPlan
 from vllm_spyre.backend.cpu.lowering.plan import Cache, Columns, Layers, NoKernelError, Plan
@@ -19,7 +20,7 @@ from vllm_spyre.backend.workspace import Workspace
 from vllm_spyre.errors import DeviceError
 from vllm_spyre.shapes import BLOCK_SIZE, blocks_for
 
-MODELS = ("BertModel", "RobertaModel", "XLMRobertaModel")
+MODELS = ("BertModel", "RobertaModel", "XLMRobertaModel", "DistilBertModel")
 BLOCKS_AT_ONCE = 16  # of texts, whose activations then stay in the processor's caches
 
 
@@ -30,6 +31,7 @@ class EncoderPlan(Plan):
         super().__init__()
         if type(model).__name__ not in MODELS:
             raise NoKernelError(type(model).__name__)
+        model = in_bert_names(model)
         config = model.config
         self.head_size = config.hidden_size // config.num_attention_heads
         if config.hidden_act != "gelu" or self.head_size not in CPU_PAGED.head_sizes:
@@ -73,7 +75,7 @@ class EncoderPipeline:
         rows, width = self._blocks * BLOCK_SIZE, plan.result.width
         cache = workspace.take("cpu keys and values", 2, rows * width, dtype=plan.kv_dtype)
         bound = BoundPlan(plan, Packer(model), workspace, rows, rows, cache.unbind())
-        tables = model.embeddings
+        tables = in_bert_names(model).embeddings
         self._tables = {
             "tokens": tables.word_embeddings.weight,
             "position_ids": tables.position_embeddings.weight,

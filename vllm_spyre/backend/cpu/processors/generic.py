@@ -138,6 +138,11 @@ class Processor:
             return value
         return ir.select((bits & 0x7C00) < 0x7C00, value, (moved | 0x70000000).view(FLOAT))
 
+    def from_fp4(self, codes: Value) -> Value:
+        """Of the E2M1 number in each word's lowest four bits. Its fields move into an fp16's."""
+        bits = (codes.cast("trunc", I16) << 12).signed_shift(3) & ~0x7000
+        return self.from_fp16(bits, is_finite=True) * 2.0**14
+
     def to_fp16(self, value: Value) -> Value:
         """`value` is in range, or NaN."""
         size = ir.float_intrinsic("fabs", value)

@@ -9,6 +9,7 @@ from vllm_spyre.backend.cpu.lang.ir import I8, I16, I32, Value
 from vllm_spyre.backend.cpu.processors.generic import Capabilities, NativeHalves, Processor
 
 DOT_PRODUCTS = ("avx512bf16", "avx512vnni", "avxvnni")
+FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class X86(NativeHalves):
@@ -65,6 +66,15 @@ class X86(NativeHalves):
         twos = ir.call(of_bytes, ir.vector(I16, 2 * lanes), sizes.code, factors.code)
         ones = Value(I16(1)).spread(2 * lanes)
         return total + ir.call(of_words, ir.vector(I32, lanes), twos.code, ones.code)
+
+    def from_fp4(self, codes: Value) -> Value:
+        """A permutation looks them up, and ignores the higher bits."""
+        if codes.lanes == 16:
+            table = ir.constants([*FP4_SIZES, *(-size for size in FP4_SIZES)]).code
+            return ir.call("llvm.x86.avx512.permvar.sf.512", table.type, table, codes.code)
+        table = ir.constants([*FP4_SIZES]).code
+        sizes = ir.call("llvm.x86.avx2.permps", table.type, table, codes.code)
+        return (sizes.view(I32) | (codes & 8) << 28).view(ir.FLOAT)
 
     def to_bf16(self, value: Value) -> Value:
         if value.lanes == 16 and "+avx512bf16" in self.features:
