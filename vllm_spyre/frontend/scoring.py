@@ -14,6 +14,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm_spyre.config.checkpoint.embedder import pipeline_of
 from vllm_spyre.frontend.prompts import FILLERS, name_prompt, restore_ending
 from vllm_spyre.models.loading.sentence_spec import DOCUMENT, QUERY
+from vllm_spyre.models.registry import encoder_of
 
 CHARS_PER_TOKEN = 32  # far more than any text averages
 # The library takes any other name for cosine, which vLLM computes.
@@ -152,4 +153,6 @@ class CrossEncoder(_CutsPairs, vllm_scoring.CrossEncoderIOProcessor):
             prompt["prompt_token_ids"] = batch["input_ids"][0]
             if "token_type_ids" in batch:
                 prompt["token_type_ids"] = batch["token_type_ids"][0]
+        if not encoder_of(self.model_config.hf_config).takes_token_types:
+            prompt.pop("token_type_ids", None)  # DistilBERT ignores those of BERT's tokenizer
         return text, prompt
