@@ -143,12 +143,11 @@ def test_one_batch_with_n_and_drafts(llm, base, loras):
 @pytest.mark.parametrize("start", [[], [ECHO]], ids=["absent", "present"])
 def test_a_generated_invocation_moves_nothing_even_after_a_preemption(llm, base, loras, start):
     engine, echo, prompt = llm.llm_engine, loras["echo"], [*PROMPT[:70], *start, *PROMPT[70:110]]
-    params = greedy(40, temperature=9, seed=0, allowed_token_ids=[ECHO, 1])
+    params = greedy(40, allowed_token_ids=[ECHO])
     engine.add_request("echo", {"prompt_token_ids": prompt}, params, lora_request=echo)
     (request,) = scheduler_of(llm).requests.values()
     while request.num_output_tokens < 25:
         engine.step()
-    assert ECHO in request.output_token_ids[:17]  # in the block of the prompt's own
     assert llm.reset_prefix_cache(reset_running_requests=True) and request.num_preemptions
     while engine.has_unfinished_requests():
         outputs = engine.step()

@@ -174,6 +174,12 @@ class Decoder(Family):
             if len(weight.shape) == 2 and weight.module.startswith(self.layer_prefix)
         }
 
+    @property
+    def outer_linears(self) -> set[str]:
+        """The head, and any other linear module outside the layers."""
+        outside = (module for module in self.matrices if not module.startswith(self.layer_prefix))
+        return {module for module in outside if not self._is_embedding(module)}
+
     def fms_fields(self) -> dict[str, Any]:
         """The config fields that all of FMS's decoders share."""
         config, size = self.config, self.size

@@ -60,7 +60,7 @@ def stamp_adapter(
 ) -> Stamp:
     """Reads the whole adapter. Raises ConfigError if this deployment cannot serve it."""
     deployment = Deployment.stored_in(config.additional_config)
-    stamp, adapter = _read(config, path, deployment.dtype)
+    stamp, adapter = _read(config, deployment.model, path, deployment.dtype)
     warn_of_another_base(adapter, config.model_config.model)
     if adapter.saves_weights and (base := find_weights(config)):
         prefix = decoder_of(config.model_config.hf_config).key_prefix
@@ -88,7 +88,7 @@ def read_lora_flags(config: EngineSettings, model: ModelSpec) -> LoRAFlags | Non
             "--enable-lora is not supported for pooling models. Merge the adapter with "
             "PEFT's merge_and_unload(), and serve the result."
         )
-    read = {name: _read(config, path, "float32") for name, path in paths.items()}
+    read = {name: _read(config, model, path, "float32") for name, path in paths.items()}
     return LoRAFlags(
         max_lora_rank=lora.max_lora_rank,
         max_loras=lora.max_loras if "max_loras" in given else None,
@@ -107,7 +107,7 @@ def _named_paths(config: EngineSettings) -> dict[str, str]:
     return paths
 
 
-def _read(config: EngineSettings, path: str, dtype: str) -> tuple[Stamp, Adapter]:
+def _read(config: EngineSettings, model: ModelSpec, path: str, dtype: str) -> tuple[Stamp, Adapter]:
     adapter = open_adapter(config, path)
     folder = adapter.folder
     assert config.lora_config
@@ -115,5 +115,11 @@ def _read(config: EngineSettings, path: str, dtype: str) -> tuple[Stamp, Adapter
         raise ConfigError(
             f"The adapter in {folder} has rank {adapter.rank}, over --max-lora-rank {most}. Raise "
             "that flag."
+        )
+    # The image's earlier tokens would see adapted ones, and be cached as the base model's.
+    if model.two_way_images and set(adapter.invocation[:1]) & set(model.placeholder_ids):
+        raise ConfigError(
+            f"The adapter in {folder} may be invoked inside an image, whose tokens attend to one "
+            "another in both directions. Its alora_invocation_tokens must begin with text."
         )
     return Stamp(folder.resolve(), digest_of(adapter.read(dtype)), adapter.invocation), adapter

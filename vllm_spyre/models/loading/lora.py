@@ -70,7 +70,7 @@ def check_adapter_base(is_random: bool, format: WeightFormat) -> None:
 
 def adaptable(decoder: Decoder) -> set[str]:
     """The modules whose factors each request may choose."""
-    return {*decoder.layer_linears, *(decoder.weights[name].module for name in (EMBEDDING, HEAD))}
+    return {*decoder.layer_linears, *decoder.outer_linears, decoder.weights[EMBEDDING].module}
 
 
 class _Pair(NamedTuple):
@@ -180,7 +180,8 @@ class Adapter:
                 f"{vocabulary} token ids",
                 "Correct it, or serve the model that the adapter was trained on.",
             )
-        if embeddings := self._pairs.keys() - {*self._decoder.layer_linears, self._head}:
+        linears = {*self._decoder.layer_linears, *self._decoder.outer_linears}
+        if embeddings := self._pairs.keys() - linears:
             raise self._config.refusal(
                 f"it is an activated LoRA on {some(embeddings)}, and PEFT activates only linear "
                 "layers",
