@@ -2,7 +2,7 @@
 
 import runpy
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -34,6 +34,7 @@ from harness.engines import (
     variables,
     worker_of,
 )
+from harness.gemma import SMALL_KIND, save_gemma_text
 from harness.reference import random_tokens, reference_logprobs
 from harness.server import serve
 from harness.tiny_models import FAMILIES, save_decoder
@@ -132,6 +133,16 @@ def test_equal_blocks_that_are_adapted_from_different_places(llm, base, loras):
     assert [hit(llm, base, prompt, loras["guard"]) for prompt in (twice, once)] == [0, 64]
 
 
+def test_only_the_same_salt_shares_blocks(llm, loras):
+    def cached(salt, lora):
+        prompt = {"prompt_token_ids": invoking(PROMPT, 200), "cache_salt": salt}
+        (output,) = llm.generate(prompt, greedy(1), lora_request=lora, use_tqdm=False)
+        return output.num_cached_tokens
+
+    askers = [("a", None), ("b", loras["guard"]), ("a", loras["guard"]), ("b", None), ("c", None)]
+    assert [cached(*asker) for asker in askers] == [0, 0, 192, 192, 0]
+
+
 def test_one_batch_with_n_and_drafts(llm, base, loras):
     askers = [None, *loras.values()]
     prompts = [[*invoking(PROMPT, 140), ECHO]] * len(askers)
@@ -191,10 +202,19 @@ def test_a_check_after_a_long_prompt_costs_one_prefill_call_and_not_eight(base, 
     assert_matches(base, loras["guard"], verdict)
 
 
-@pytest.mark.large
-@pytest.mark.parametrize("family", ["granite", "gpt_bigcode"])  # the second runs module by module
-def test_other_families_with_a_draft_model(tmp_path, family):
-    base = save_decoder(tmp_path / "base", **FAMILIES[family])
+@pytest.mark.parametrize(
+    "save",
+    [
+        pytest.param(partial(save_gemma_text, **SMALL_KIND), id="gemma_4"),
+        *(
+            pytest.param(partial(save_decoder, **FAMILIES[name]), id=name, marks=pytest.mark.large)
+            for name in ("granite", "gpt_bigcode")
+        ),
+    ],
+)
+def test_other_families_with_a_draft_model(tmp_path, save):
+    """The adapter is on all linear layers, and Gemma 4 has one outside its layers."""
+    base = save(tmp_path / "base")
     (guard,) = lora_requests({"guard": save_adapter(base, tmp_path / "guard", **activated())})
     llm = make_llm(base, "cpu", **SMALL, enable_lora=True, speculative_config=drafted_by(base, 3))
     fix_costs(llm)
@@ -209,6 +229,7 @@ def test_other_families_with_a_draft_model(tmp_path, family):
 def test_a_server_with_two_ranks(base, loras, backend, parallel):
     flags = (*SMALL_FLAGS, parallel, 2, "--enable-prompt-tokens-details", "--enable-lora")
     flags += ("--lora-modules", f"guard={loras['guard'].lora_path}")
+    flags += ("--api-server-count", 1)  # with more, vLLM loads no adapter at run time
     env, prompt = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}, invoking(PROMPT, 200)
 
     def cached(name, **fields):

@@ -1,6 +1,7 @@
 """Gemma 4's decoder against transformers, and the sizes of its cache."""
 
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from vllm_spyre.errors import ConfigError
 from vllm_spyre.models.registry import describe_model
 from vllm_spyre.settings import Settings
 
+BACKENDS = ["eager", "cpu", "emulator"]
 SEQUENCES = [random_tokens(150), [7, 0, 9, 0, 5]]  # two chunks, beyond the window
 KINDS = {
     "small": SMALL_KIND,
@@ -64,19 +66,16 @@ def assert_matches_transformers(folder, *setup, tolerance=1e-3, **fields):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("backend", "mode"),
-    [
-        ("eager", "continuous"),
-        ("eager", "static"),
-        ("cpu", "continuous"),
-        *(
-            pytest.param(*pair, marks=pytest.mark.large)
-            for pair in [("cpu", "static"), ("emulator", "continuous"), ("emulator", "static")]
-        ),
-    ],
-)
-@pytest.mark.parametrize("kind", KINDS)
+def cases():
+    """tests/runner/test_gemma_4.py has the small kind on the emulator."""
+    for kind, backend, mode in product(KINDS, BACKENDS, ["continuous", "static"]):
+        is_quick = backend == "eager" or (
+            mode == "continuous" and (backend == "cpu" or kind == "large")
+        )
+        yield pytest.param(kind, backend, mode, marks=() if is_quick else pytest.mark.large)
+
+
+@pytest.mark.parametrize(("kind", "backend", "mode"), list(cases()))
 def test_text_matches_transformers(gemma, kind, backend, mode):
     assert_matches_transformers(gemma(kind), backend, mode)
 
@@ -112,7 +111,7 @@ def test_keys_of_layers_that_share_a_cache_are_left_unread(tmp_path):
         (E2B, 1, 12 * 256 + 3 * 512),
     ],
 )
-@pytest.mark.parametrize("backend", ["eager", "cpu", "emulator"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_cache_follows_each_layer(fields, ranks, elements, backend):
     config = transformers.Gemma4TextConfig(**fields)
     deployment = deployment_for(config, backend, dtype="float16", tensor_parallel=ranks)

@@ -1,5 +1,6 @@
 """Gemma 4's images through whole engines, against transformers."""
 
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 
+from harness.adapters import activated
 from harness.engines import (
     NGRAM,
     assert_matches_transformers,
@@ -17,12 +19,13 @@ from harness.engines import (
     scheduler_of,
     worker_of,
 )
-from harness.gemma import LARGE_KIND, SMALL_KIND, save_gemma
+from harness.gemma import LARGE_KIND, MARKS, SMALL_KIND, save_gemma
 from harness.server import serve
-from harness.vision import IMAGE, assert_greedy, chat, picture, save_decoder_adapter
+from harness.vision import IMAGE, IMAGE_ID, assert_greedy, chat, picture, save_decoder_adapter
 
 LIMITS = {"max_model_len": 768, "max_num_seqs": 4, "max_num_batched_tokens": 192}
 HEAD = len("user: ")
+ADAPTER_IDS = itertools.count(1)
 
 
 def image(seed=0):
@@ -68,12 +71,13 @@ def assert_right(llm, parts, output, adapter=None):
 
 def answer(tokens=4, **params):
     """transformers cannot score a reply that holds an image's token."""
-    return greedy(tokens, logit_bias={300: -100}, **params)
+    return greedy(tokens, logit_bias={IMAGE_ID: -100}, **params)
 
 
 def chunks_of(llm, *chats, tokens=4, adapter=None):
     """Checks the replies, and returns the prefill calls that they took."""
-    decoder, lora = worker_of(llm).runner._decoder, adapter and LoRARequest("tuned", 1, adapter)
+    decoder = worker_of(llm).runner._decoder
+    lora = adapter and LoRARequest(adapter, next(ADAPTER_IDS), adapter)
     with mock.patch.object(decoder, "prefill", wraps=decoder.prefill) as prefill:
         messages = [chat(*parts) for parts in chats]
         outputs = llm.chat(messages, answer(tokens), lora_request=lora, use_tqdm=False)
@@ -139,12 +143,26 @@ def test_an_adapter(llm, two_way, tmp_path):
     chunks_of(llm, [at(121), image(), "?"], adapter=save_decoder_adapter(two_way, tmp_path))
 
 
+@pytest.mark.parametrize(("mark", "shared"), [("boi", 64), ("eoi", 128)])
+def test_an_activated_lora_on_either_side_of_an_image(llm, two_way, tmp_path, mark, shared):
+    guard = save_decoder_adapter(two_way, tmp_path, **activated([MARKS[mark]]))
+    parts = [at(100), image(), "x" * 30]
+    assert chunks_of(llm, parts, adapter=guard)[0][0] == 0
+    assert chunks_of(llm, parts)[0][0] == shared
+
+
+def test_an_invocation_inside_an_image_is_refused(llm, two_way, tmp_path):
+    guard = save_decoder_adapter(two_way, tmp_path, **activated([IMAGE_ID, MARKS["eoi"]]))
+    with pytest.raises(VLLMValidationError, match="may be invoked inside an image"):
+        chunks_of(llm, [image()], adapter=guard)
+
+
 def test_a_request_may_ask_for_more_tokens_of_an_image(llm):
     outputs = [
         llm.chat(chat(image()), answer(), mm_processor_kwargs={"max_soft_tokens": most})[0]
         for most in (70, 140)
     ]
-    assert [output.prompt_token_ids.count(300) for output in outputs] == [70, 126]
+    assert [output.prompt_token_ids.count(IMAGE_ID) for output in outputs] == [70, 126]
     assert [output.num_cached_tokens for output in outputs] == [0, 0]
 
 
@@ -184,17 +202,26 @@ def test_the_cards_path_serves_only_text_beside_two_way_images(two_way, log):
 
 @pytest.mark.large
 @pytest.mark.parametrize(("model", "backend"), [("two_way", "cpu"), ("causal", "emulator")])
-def test_a_server_with_two_ranks(request, model, backend):
+def test_a_server_with_two_ranks(request, tmp_path, model, backend):
     model, parts = request.getfixturevalue(model), [at(121), image(), "?"]
+    layers = r".*language_model.*(_proj|_projection|_gate)"
+    invocation = [MARKS["eoi"]]
+    guard = save_decoder_adapter(model, tmp_path, target_modules=layers, **activated(invocation))
     flags = ["-tp", 2, "--max-model-len", 768, "--max-num-batched-tokens", 192]
+    flags += ["--enable-lora", "--lora-modules", f"guard={guard}"]
     with serve(model, *flags, backend=backend) as server:
         options = {"max_tokens": 4, "temperature": 0, "logprobs": True, "return_token_ids": True}
-        body = server.post("/v1/chat/completions", messages=chat(*parts), **options).json()
+        options["logit_bias"] = answer().logit_bias
+        bodies = [
+            server.post("/v1/chat/completions", model=name, messages=chat(*parts), **options).json()
+            for name in ("guard", model)
+        ]
         clip = {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}}
         refusal = server.post(
             "/v1/chat/completions", messages=[{"role": "user", "content": [clip]}]
         )
-    (choice,) = body["choices"]
-    logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
-    assert_greedy(model, parts, body["prompt_token_ids"], choice["token_ids"], logprobs, 0.01)
+    for body, adapter in zip(bodies, (guard, None), strict=True):
+        (choice,), prompt = body["choices"], body["prompt_token_ids"]
+        logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
+        assert_greedy(model, parts, prompt, choice["token_ids"], logprobs, 0.02, adapter)
     assert refusal.status_code == 400 and "video" in refusal.text
