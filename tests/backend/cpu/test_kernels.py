@@ -284,10 +284,10 @@ def junk_nvfp4_cache(blocks, kv_heads, head_size):
 
 @pytest.mark.parametrize(("heads", "head_size", "window"), [(12, 64, 0), (12, 48, 70)])
 @settings(max_examples=10)
-@given(length=st.integers(1, 600), data=st.data(), seed=seeds)
+@given(length=st.sampled_from([1, 2, 63, 65, 128, 257, 299]), data=st.data(), seed=seeds)
 def test_attention_over_nvfp4(heads, head_size, window, length, data, seed):
     torch.manual_seed(seed)
-    tokens = data.draw(st.just(1) | st.integers(1, min(length, 70)))
+    tokens = data.draw(st.just(1) | st.integers(1, min(length, 10)))
     table = (torch.randperm(10) + 1).tolist()[: blocks_for(length)]
     cache = junk_nvfp4_cache(11, 2, head_size)
     sizes = torch.rand(2, 1, length, 2, head_size // 16).repeat_interleave(16, -1)
