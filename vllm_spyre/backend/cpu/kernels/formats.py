@@ -124,7 +124,7 @@ class Pairs(Format):
     def multiply(
         self, rows: Rows, height: Value, panel: Pointer, sums: Rows, ahead: Prefetch
     ) -> None:
-        multiply(rows, height, Panel(panel, self.depth, panel_width(), self._run), sums, ahead)
+        multiply(rows, height, Panel(panel, self.depth, panel_width(), run=self._run), sums, ahead)
 
     def read_column(self, panel: Pointer, column: Value, target: Pointer) -> None:
         together = 2 * self._run

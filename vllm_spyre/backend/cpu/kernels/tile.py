@@ -6,7 +6,7 @@ many rows there are, so a token's result never depends on its batch.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -24,11 +24,19 @@ class Panel:
     start: Pointer
     depth: Index
     width: int  # one vector or two
-    run: int = 1  # see `Operands`
+    run: int = field(default=1, kw_only=True)  # see `Operands`
 
     def row(self, index: Index) -> list[Value]:
         lanes, width = processor().lanes * self.run, self.width * self.run
         return [(self.start + index * width + at).load(lanes) for at in range(0, width, lanes)]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.run * self.start.dtype.itemsize
+
+    def in_pairs(self) -> "Panel":
+        """As words of two bf16 numbers."""
+        return Panel(self.start.view(torch.int32), self.depth // 2, self.width, run=self.run)
 
 
 class InterleavedPanel(Panel):
@@ -104,7 +112,7 @@ def _operands(
 ) -> Operands:
     def prefetch(turn: Value, steps: int) -> None:
         if ahead:
-            ahead.fetch(turn, steps * panel.width * panel.run * size, height)
+            ahead.fetch(turn, steps * panel.row_bytes, height)
 
     size, steps = panel.start.dtype.itemsize, panel.depth // panel.run
     words = words_of(rows, torch.int32 if product is Product.PAIRS else torch.float32)
@@ -112,7 +120,7 @@ def _operands(
 
 
 def _add_pairs(tile: Tile, rows: Rows, panel: Panel, ahead: Prefetch | None) -> Tile:
-    pairs = Panel(panel.start.view(torch.int32), panel.depth // 2, panel.width, panel.run)
+    pairs = panel.in_pairs()
     operands = _operands(Product.PAIRS, rows, pairs, ahead, len(tile))
     tile = processor().accumulate(tile, operands)
     if isinstance(panel.depth, int):
