@@ -80,7 +80,7 @@ class StoredWeights:
         )
         self.quantized = {name for name, each in self._compressed.items() if each.suits_kernels}
         keys = {key for key in checkpoint.shapes if not UNUSED.fullmatch(key)}
-        keys -= set(filter(decoder.is_unused, keys))
+        keys = {key for key in keys if not decoder.is_unused(key)}
         check_tensors(checkpoint, keys, shapes, self._compressed, decoder.quantization)
         self._kinds = _kinds_by_module(shapes)
         for module in self._compressed:
