@@ -165,6 +165,7 @@ class EncoderInputs(Inputs):
     token_type_ids: torch.Tensor | None = _input(Dim.ROWS, Dim.TOKENS, default=None)
     attention_mask: torch.Tensor | None = _input(Dim.ROWS, Dim.TOKENS, default=None)  # if padded
     input_lengths: torch.Tensor | None = _input(default=None)  # if end to end
+    first_tokens_only: bool = False  # if so, a program may leave the other tokens' states as 0
 
     phase = "encode"
     reads_cache = False

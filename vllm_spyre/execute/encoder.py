@@ -26,10 +26,13 @@ class BatchEncoder:
         self._pad_id = backend.deployment.model.pad_id
         self._program = backend.build(backbone)
 
-    def encode(self, shape: StaticShape, batch: Sequence[Text]) -> torch.Tensor:
+    def encode(
+        self, shape: StaticShape, batch: Sequence[Text], first_tokens_only: bool = False
+    ) -> torch.Tensor:
         """The hidden states of each input's own tokens, end to end: [tokens, hidden]."""
         if not self._deployment.pads_inputs:
-            return self._program(EncoderInputs(**self._packed(batch)))[0]
+            inputs = EncoderInputs(**self._packed(batch), first_tokens_only=first_tokens_only)
+            return self._program(inputs)[0]
         if not self._deployment.backend.pads_encoders:
             shape = StaticShape(max(len(item.tokens) for item in batch), 0, len(batch))
         padded = self._padded(shape, batch)

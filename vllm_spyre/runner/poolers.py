@@ -14,6 +14,7 @@ from vllm.model_executor.layers.pooler.activations import (
     get_act_fn,
 )
 from vllm.model_executor.layers.pooler.seqwise import (
+    CLSPool,
     EmbeddingPoolerHead,
     SequencePooler,
     pooler_for_classify,
@@ -63,6 +64,14 @@ def create_pooler(config: VllmConfig, encoder: EncoderModel) -> DispatchPooler:
         return DispatchPooler(poolers)
 
 
+def reads_first_token(poolers: DispatchPooler, task: str) -> bool:
+    """Whether the task's answer comes from each text's first token alone."""
+    pooler = poolers.poolers_by_task[task]
+    if isinstance(pooler, _Embedder):
+        return pooler.reads_first_token
+    return isinstance(pooler, SequencePooler) and isinstance(pooler.pooling, CLSPool)
+
+
 def _activation(model: ModelConfig) -> nn.Module:
     """A saved activation overrides problem_type, as in sentence-transformers but not in vLLM."""
     saved = saved_activation(model)
@@ -99,6 +108,7 @@ class _Embedder(SequencePooler):
         self._head = head
         self._width = pipeline.settings.truncate_dim
         self._prompts = _prompts_to_skip(model, pipeline)
+        self.reads_first_token = list(head.modes) == ["cls"] and not self._prompts
 
     def forward(self, hidden: torch.Tensor, metadata: PoolingMetadata) -> list[torch.Tensor]:
         """sentence-transformers cuts to truncate_dim last, and does not normalise again."""

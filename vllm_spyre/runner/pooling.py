@@ -15,6 +15,7 @@ from vllm_spyre.execute.warmup import random_prompt, warm_up_programs
 from vllm_spyre.log import get_logger
 from vllm_spyre.models.encoder import TOKEN_TYPES
 from vllm_spyre.runner.base import ModelRunner, shape_for
+from vllm_spyre.runner.poolers import reads_first_token
 from vllm_spyre.runner.step import RequestState, Step, StepResult
 from vllm_spyre.scheduler.messages import Fault
 from vllm_spyre.shapes import ShapeLimits
@@ -69,7 +70,9 @@ class PoolingRunner(ModelRunner):
         params = [request.pooling_params for request in requests]
         batch = [Text(r.tokens, _second_text(r.pooling_params)) for r in requests]
         lengths = [len(item.tokens) for item in batch]
-        hidden = self._encoder.encode(shape_for(self._limits, max(lengths), 0, len(batch)), batch)
+        shape = shape_for(self._limits, max(lengths), 0, len(batch))
+        first_only = all(reads_first_token(self._pooler, each.task) for each in params)
+        hidden = self._encoder.encode(shape, batch, first_only)
         tokens = [torch.tensor(item.tokens) for item in batch]
         metadata = PoolingMetadata(
             prompt_lens=torch.tensor(lengths),

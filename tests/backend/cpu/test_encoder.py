@@ -62,10 +62,13 @@ def start(folder, dtype="float16", weights=None):
 def test_an_encoder_matches_transformers(tmp_path, architecture, config, dtype, weights, tolerance):
     folder = save_encoder(tmp_path, architecture, 320, num_hidden_layers=2, **config)
     encoder = start(tmp_path, dtype, weights)
-    assert isinstance(encoder._program, FusedEncoderProgram) == ("hidden_act" not in config)
+    # Neither ReLU nor a head of 8, which is less than a vector, has a kernel in the fused list.
+    assert isinstance(encoder._program, FusedEncoderProgram) == (not config)
     reference = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
     together = encoder.encode(SHAPE, TEXTS).split([len(text.tokens) for text in TEXTS])
-    for text, actual in zip(TEXTS, together, strict=True):
+    firsts = encoder.encode(SHAPE, TEXTS, True).split([len(text.tokens) for text in TEXTS])
+    for text, actual, first in zip(TEXTS, together, firsts, strict=True):
+        assert torch.equal(first[0], actual[0])
         ids = torch.tensor([text.tokens])
         types = torch.zeros_like(ids)
         types[0, text.second_text] = int("Classification" in architecture)

@@ -32,6 +32,7 @@ def stored_as(kv_dtype: str) -> torch.dtype:
 
 
 def panel_width(head_size: int) -> int:
+    assert head_size % processor().lanes == 0, "a vector would overrun a head"
     return math.gcd(head_size, 2 * processor().lanes)
 
 

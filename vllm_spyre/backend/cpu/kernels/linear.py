@@ -119,5 +119,5 @@ def gelu(value: Value) -> Value:
     series = ir.fma(step, 1.061405429 / 2, -1.453152027 / 2)
     for coefficient in (1.421413741, -0.284496736, 0.254829592):
         series = ir.fma(series, step, coefficient / 2)
-    tail = series * step * ir.exp(value * value * -0.5)
+    tail = series * step * ir.exp_of_negative(value * value * -0.5, 5)
     return ir.fma(size * -1.0, tail, ir.maximum(value, 0.0))

@@ -1,12 +1,13 @@
 """BERT and its like as one list of steps, over texts that lie end to end."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 
-from vllm_spyre.backend.cpu import CPU_PAGED
+from vllm_spyre.backend.cpu import HEAD_MULTIPLE
 from vllm_spyre.backend.cpu.kernels import attention, kv_cache, rowwise
 from vllm_spyre.backend.cpu.kernels.linear import Activation
 from vllm_spyre.backend.cpu.kernels.weights import format_of
@@ -34,7 +35,7 @@ class EncoderPlan(Plan):
         model = in_bert_names(model)
         config = model.config
         self.head_size = config.hidden_size // config.num_attention_heads
-        if config.hidden_act != "gelu" or self.head_size not in CPU_PAGED.head_sizes:
+        if config.hidden_act != "gelu" or self.head_size % HEAD_MULTIPLE:
             raise NoKernelError(f"{config.hidden_act} with heads of {self.head_size}")
         self.embedded = Columns.new(config.hidden_size)
         hidden = self._norm(model.embeddings.LayerNorm, self.embedded)
@@ -47,6 +48,8 @@ class EncoderPlan(Plan):
         own, caches = layer.attention.self, (Cache(0), Cache(1))
         queries, keys, values = self.side_by_side([own.query, own.key, own.value], hidden)
         self.call(kv_cache.store, keys, values, *caches, self.head_size)
+        # In the last layer, no later call lets one row affect another.
+        self.tail_start, self.tail_inputs = len(self.calls), (queries, hidden)
         attended = Columns.only_for([layer.attention.output.dense])
         self.call(attention.attend_both_ways, queries, attended, *caches, self.head_size, None)
         hidden = self._add_and_norm(layer.attention.output, attended, hidden)
@@ -82,7 +85,9 @@ class EncoderPipeline:
             "token_type_ids": tables.token_type_embeddings.weight,
         }
         embed = rowwise.add_embeddings(bound.embedded, *self._tables.values())
-        self._steps, self._result = Steps([embed, *bound.steps]), bound.result
+        self._body = Steps([embed, *bound.steps[: plan.tail_start]])
+        self._tail = Steps(bound.steps[plan.tail_start :])
+        self._tail_inputs, self._result = [*map(bound.tensor_of, plan.tail_inputs)], bound.result
 
     def __call__(self, inputs: EncoderInputs) -> torch.Tensor:
         assert inputs.input_lengths is not None
@@ -92,14 +97,30 @@ class EncoderPipeline:
         for name, table in self._tables.items():  # kernels check no index
             if ids[name].min() < 0 or ids[name].max() >= len(table):
                 raise DeviceError(f"The {name} are not all between 0 and {len(table) - 1}.")
-        hidden, start = torch.empty(1, inputs.context, self._result.shape[1]), 0
+        hidden, start = torch.zeros(1, inputs.context, self._result.shape[1]), 0
         for lengths in self._passes(inputs.input_lengths.tolist()):
             rows = sum(lengths)
             own = {name: tensor[0, start : start + rows] for name, tensor in ids.items()}
-            Launch(self._steps, rows, inputs=own | layout(lengths)).run(self._team)
-            hidden[0, start : start + rows] = self._result[-rows:]
+            own |= layout(lengths)
+            Launch(self._body, rows, inputs=own).run(self._team)
+            if inputs.first_tokens_only:
+                self._finish_first_tokens(lengths, hidden[0, start:])
+            else:
+                Launch(self._tail, rows, inputs=own).run(self._team)
+                hidden[0, start : start + rows] = self._result[-rows:]
             start += rows
         return hidden
+
+    def _finish_first_tokens(self, lengths: list[int], target: torch.Tensor) -> None:
+        """Each text's first row moves to the end, and only those rows go through the tail."""
+        count, rows = len(lengths), sum(lengths)
+        firsts = torch.tensor([0, *accumulate(lengths[:-1])])
+        for tensor in self._tail_inputs:
+            tensor[-count:] = tensor[firsts - rows]
+        blocks = accumulate(map(blocks_for, lengths), initial=0)
+        spans = torch.tensor([*zip(range(count), [1] * count, blocks, lengths, strict=False)])
+        Launch(self._tail, count, inputs={"block_table": spans}).run(self._team)
+        target[firsts] = self._result[-count:]
 
     def _passes(self, lengths: list[int]) -> Iterator[list[int]]:
         taken: list[int] = []

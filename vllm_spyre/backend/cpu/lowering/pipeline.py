@@ -1,7 +1,7 @@
 """A whole model as one list of steps, which runs with no Python between its layers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -52,6 +52,7 @@ class BoundPlan:
 
         self.steps = [call.kernel(*map(resolve, call.arguments)) for call in plan.calls]
         self.embedded, self.result = resolve(plan.embedded), resolve(plan.result)
+        self.tensor_of: Callable[[Columns], torch.Tensor] = resolve
         self.features = [resolve(each) for _, each in sorted(plan.deepstack_features.items())]
 
 
