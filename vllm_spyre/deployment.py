@@ -124,6 +124,7 @@ class ModelSpec:
     # Only if the layers differ, and then the sizes above are the largest of any. A layer that reads
     # another's cache has no entry.
     layer_caches: tuple[LayerCache, ...] = ()
+    cache_windows: tuple[int | None, ...] = ()  # of each cache's layers, if any has one
     layer_embedding_parameters: int = 0  # among `parameters`: a table with a part for each layer
     weight_format: WeightFormat = WeightFormat.PLAIN
     schemes: str = ""  # of a quantised checkpoint, in words
@@ -259,11 +260,14 @@ class Placement:
             return nvfp4_bytes(size)
         return size + (self.backend.scales_fp8_cache and self.kv_dtype == FP8)
 
+    def layer_block_bytes(self, layer: LayerCache) -> int:
+        per_token = 2 * layer.kv_heads * self.cached_head_size(layer)
+        return BLOCK_SIZE * per_token * DTYPE_BYTES[self.kv_dtype]
+
     @property
     def block_bytes(self) -> int:
         """Keys and values of one block, in all layers of one rank."""
-        per_token = 2 * sum(each.kv_heads * self.cached_head_size(each) for each in self.caches)
-        return BLOCK_SIZE * per_token * DTYPE_BYTES[self.kv_dtype]
+        return sum(map(self.layer_block_bytes, self.caches))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -278,6 +282,12 @@ class Deployment(Placement, Generic[L]):
     card_variables: dict[str, str] = field(default_factory=dict)  # the profile's, for the runtime
     sources: dict[str, str] = field(default_factory=dict)  # where each limit came from
     unlisted: tuple[str, ...] = ()  # each way in which it leaves what is known to work on a card
+
+    @property
+    def pool_block_bytes(self) -> int:
+        """Of one block of one group of layers."""
+        assert isinstance(self.limits, PagedLimits)
+        return (self.block_bytes + self.limits.groups.padding) // len(self.limits.groups)
 
     def store_in(self, additional_config: dict[str, Any]) -> None:
         additional_config[_KEY] = msgspec.to_builtins(self)

@@ -60,6 +60,14 @@ class SpyrePlatform(Platform):
         return False
 
     @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: "VllmConfig") -> str:
+        return "vllm_spyre.scheduler.resources.blocks.GivenGroups"
+
+    @classmethod
     def import_kernels(cls) -> None:
         """vLLM's compiled kernels are for GPUs."""
 

@@ -38,6 +38,18 @@ class StaticShape:
 
 
 @dataclass(frozen=True)
+class CacheGroups:
+    """Layers that share a block table. All groups take blocks of one size from one pool."""
+
+    windows: tuple[int | None, ...] = (None,)  # what each group keeps. None is the whole context
+    of_layers: tuple[int, ...] = ()  # each cache's group, if there are several
+    padding: int = 0  # the unused bytes in one block of every group
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+
+@dataclass(frozen=True)
 class PagedLimits:
     """Those of continuous batching."""
 
@@ -45,13 +57,33 @@ class PagedLimits:
     max_num_seqs: int  # requests in a decode step; may exceed max_batch
     max_batch: int  # rows in one call
     max_volume: int  # rows x padded context in one decode call
-    num_blocks: int  # the pad block included
+    num_blocks: int  # each as large as one of every group, and the pad block included
     chunk_size: int
     listed_volume: int = 0  # what IBM compiles for, which may be more than any call needs
     min_batch: int = 1  # a smaller decode repeats its last row
     max_drafts: int = 0  # extra decode rows for each request
     call_cost: int = 0  # the padded KV tokens that cost the card as much to read as the weights
     interleave: bool = True  # whether decode steps run while prompts are being prefilled
+    groups: CacheGroups = CacheGroups()
+
+    @property
+    def pool_blocks(self) -> int:
+        """The blocks that vLLM hands out."""
+        return self.num_blocks * len(self.groups)
+
+    @property
+    def blocks_of_a_request(self) -> int:
+        """The most of the pool that one holds, as vLLM counts it."""
+        step = max(self.chunk_size, self.max_sampled_rows)
+        if self.max_drafts:  # vLLM's budget is this much larger beside a draft model
+            step += self.max_num_seqs + 1
+        return sum(
+            # A window may begin anywhere in a block.
+            blocks_for(min(window - 1 + step, self.max_model_len)) + 1
+            if window
+            else blocks_for(self.max_model_len)
+            for window in self.groups.windows
+        )
 
     @property
     def max_tkv(self) -> int:

@@ -22,6 +22,7 @@ from harness.engines import (
 from harness.gemma import LARGE_KIND, MARKS, SMALL_KIND, save_gemma
 from harness.server import serve
 from harness.vision import IMAGE, IMAGE_ID, assert_greedy, chat, picture, save_decoder_adapter
+from tests.support.freed_blocks import spoil_freed_blocks
 
 LIMITS = {"max_model_len": 768, "max_num_seqs": 4, "max_num_batched_tokens": 192}
 HEAD = len("user: ")
@@ -51,8 +52,9 @@ def causal(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("eager", marks=pytest.mark.large)])
 def shared_llm(request, two_way):
-    options = {"speculative_config": NGRAM, "enable_lora": True, "num_gpu_blocks_override": 13}
-    return make_llm(two_way, request.param, dtype="float32", **LIMITS, **options)
+    options = {"speculative_config": NGRAM, "enable_lora": True, "num_gpu_blocks_override": 9}
+    llm = make_llm(two_way, request.param, dtype="float32", **LIMITS, **options)
+    return spoil_freed_blocks(llm)
 
 
 @pytest.fixture

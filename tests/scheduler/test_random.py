@@ -8,6 +8,8 @@ import pytest
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
+from harness.gemma import LARGE_KIND, save_gemma_text
+from harness.tiny_models import save_decoder
 from tests.support.scheduler_rig import (
     AnyText,
     Rig,
@@ -116,6 +118,41 @@ def test_continuous_batching(tiny_llama, seed):
     assert missed <= 1
     if interleave:
         assert chunks <= 8
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    """Three groups of layers, and one."""
+    return [
+        save_gemma_text(tmp_path_factory.mktemp("gemma"), **LARGE_KIND),
+        save_decoder(tmp_path_factory.mktemp("mistral"), "mistral", sliding_window=100),
+    ]
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 3))
+def test_windows_that_give_blocks_back(windowed, seed):
+    rng = random.Random(seed)
+    model, max_drafts = rng.choice(windowed), rng.choice([0, 0, 3])
+    flags = {
+        "hf_overrides": {"sliding_window": rng.choice([2, 64, 65, 66, 200])},
+        "max_num_batched_tokens": rng.choice([64, 128, 256]),
+        "scheduling_policy": rng.choice(["fcfs", "priority"]),
+        "enable_prefix_caching": rng.random() < 0.8,
+        "speculative_config": drafts(max_drafts) if max_drafts else None,
+        "watermark": rng.choice([0.0, 0.0, 0.2]),
+        "scheduler_reserve_full_isl": rng.random() < 0.8,
+        "env": {"VLLM_SPYRE_CP_INTERLEAVE_STEPS": str(rng.random() < 0.8)},
+    }
+    fewest = continuous_rig(model, "eager", max_num_seqs=1, **flags).limits.num_blocks
+    assert fewest < 1024 // 64
+    blocks = fewest * rng.choice([1, 1, 2, 4])
+    rig = continuous_rig(model, "eager", num_gpu_blocks_override=blocks, **flags)
+
+    def draw_lengths():
+        prompt_len = near_an_edge(rng, 1023)
+        return prompt_len, min(rng.choice([1, 2, 5, 20, 140]), 1024 - prompt_len)
+
+    storm(rig, rng, draw_lengths)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 3))

@@ -74,7 +74,7 @@ class Rig:
         self._sequences = {}
         # Each slot holds a hash of the whole prefix that ends there, as keys and values do.
         self._prefixes = {}
-        self._cache = np.zeros((getattr(self.limits, "num_blocks", 0), 64), dtype=np.int64)
+        self._cache = np.zeros((getattr(self.limits, "pool_blocks", 0), 64), dtype=np.int64)
         self._batch = set()
         self._idle_steps = 0
         self._has_had_rivals = False
@@ -223,6 +223,18 @@ class Rig:
         return 1
 
     def _run_paged(self, rows):
+        groups = range(len(self.limits.groups))
+        (calls,) = {self._run_group(rows, group) for group in groups}
+        return calls
+
+    def _run_group(self, rows, group):
+        def blocks(request):
+            return request.blocks[group :: len(self.limits.groups)]
+
+        def before(position):
+            window = self.limits.groups.windows[group]
+            return max(position + 1 - window, 0) if window else 0
+
         if rows[0].is_prefill:
             ((request, start, end, proposed),) = rows
             assert not proposed, "a prefill carries drafts"
@@ -231,13 +243,13 @@ class Rig:
                 assert image in self.tower.encoded or not is_read, "an image is missing"
             later_columns = shapes.round_up(request.prefill_len, 64) - shapes.round_up(end, 64)
             assert later_columns % self.limits.chunk_size == 0, "a chunk is off the grid"
-            layout = shapes.chunk_layout(start, end, request.blocks, self.limits.chunk_size)
+            layout = shapes.chunk_layout(start, end, blocks(request), self.limits.chunk_size)
             assert layout.tkv <= self.limits.max_tkv
-            prefixes = self._prefixes[request.id][:end]
+            prefixes = self._prefixes[request.id][:end] + group
             fresh = [block for block in layout.written if block]
             for block, first in zip(fresh, range(start, end, 64), strict=True):
                 self._write(block, 0, prefixes[first : first + 64])
-            self._read(layout.table, layout.left_pad, prefixes)
+            self._read(layout.table, layout.left_pad, prefixes, before(start))
             return 1
 
         tokens = []
@@ -248,7 +260,7 @@ class Rig:
         tokens.sort(key=lambda token: token[0])
         assert tokens[-1][0] < self.limits.max_model_len
         positions = [position for position, _, _ in tokens]
-        layout = shapes.decode_layout(positions, [request.blocks for _, request, _ in tokens])
+        layout = shapes.decode_layout(positions, [blocks(request) for _, request, _ in tokens])
         cuts = shapes.micro_batch_boundaries([p // 64 + 1 for p in positions], self.limits)
         remaining = iter(tokens)
         for part in shapes.split_decode(layout, cuts):
@@ -257,10 +269,10 @@ class Rig:
             assert len(call.tables) * len(call.tables[0]) * 64 <= self.limits.max_volume
             for table, pad, slot in zip(part.tables, part.left_pad, part.slots, strict=True):
                 position, request, is_right = next(remaining)
-                prefixes = self._prefixes[request.id][: position + 1]
+                prefixes = self._prefixes[request.id][: position + 1] + group
                 self._write(*divmod(slot, 64), prefixes[-1:] if is_right else [-1])
                 if is_right:
-                    self._read(table, pad, prefixes)
+                    self._read(table, pad, prefixes, before(position))
         return len(cuts) + 1
 
     def _write(self, block, offset, values):
@@ -269,9 +281,9 @@ class Rig:
         self._cache[block, offset:] = -1
         self._cache[block, offset : offset + len(values)] = values
 
-    def _read(self, table, left_pad, expected):
+    def _read(self, table, left_pad, expected, first):
         found = self._cache[table].ravel()[left_pad : left_pad + len(expected)]
-        assert (found == expected).all(), "a block holds the wrong prefix"
+        assert (found == expected)[first:].all(), "a block holds the wrong prefix"
 
 
 def longest_stalls(steps, excused=()):

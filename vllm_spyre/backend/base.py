@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from vllm_spyre.backend.attention import Variant
+from vllm_spyre.backend.kv_pool import allocate_cache
 from vllm_spyre.backend.meter import CallMeter
 from vllm_spyre.backend.program import Program, Resources
 from vllm_spyre.backend.workspace import Workspace
@@ -35,8 +36,7 @@ class Backend(ABC):
         self._workspaces.append(workspace := Workspace())
         cache = None
         if self.attention.paged:
-            allocate = self.attention.load().allocate_layer
-            cache = [allocate(self.deployment, layer) for layer in self.deployment.caches]
+            cache = allocate_cache(self.deployment, self.attention.load().allocate_layer)
         return Resources(cache, workspace, self.attention.fms_name, self.meter)
 
     def compiling(self) -> AbstractContextManager[object]:

@@ -80,6 +80,7 @@ class Inputs(ABC):
 class PagedInputs(Inputs):
     """One prefill chunk [1, C] or one decode batch [B, 1]. The output is [rows x wanted, vocab]."""
 
+    # With several groups of layers, these two have one more dim, with an entry for each group.
     slot_mapping: torch.Tensor = _input(Dim.ROWS, Dim.TOKENS)
     block_table: torch.Tensor = _input(Dim.ROWS, Dim.CONTEXT)
     current_tkv_mask: torch.Tensor = _input(Dim.ROWS)

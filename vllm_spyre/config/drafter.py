@@ -74,6 +74,7 @@ def _resolve(config: Any, asked: Any, target: Flags, machine: Machine) -> Deploy
         max_num_seqs=ROWS,
         max_num_batched_tokens=BLOCK_SIZE,  # so that a prompt's prefill can stop at any block
         num_gpu_blocks_override=1 + min(room, (target.max_num_seqs or ROWS) * blocks_for(length)),
+        disable_hybrid_kv_cache_manager=True,  # its blocks are not vLLM's to free
         kv_cache_dtype="bfloat16",
         data_parallel_size_local=target.data_parallel_size_local,
     )

@@ -2,6 +2,7 @@
 
 from vllm_spyre.config.limits.memory_budget import adapter_bytes, gib, memory_budget
 from vllm_spyre.deployment import Deployment
+from vllm_spyre.shapes import PagedLimits, blocks_for
 
 
 def summarise(deployment: Deployment) -> str:
@@ -10,6 +11,8 @@ def summarise(deployment: Deployment) -> str:
     lines.append(f"weights: {_weights(deployment)}")
     if deployment.mode.generates:
         lines.append(f"attention: {deployment.attention}, with a {deployment.kv_dtype} KV cache")
+    if deployment.mode.is_paged and any(deployment.limits.groups.windows):
+        lines.append(f"windows: {_windows(deployment)}")
     if merged := deployment.settings.lora_adapter:
         lines.append(f"merged adapter: {merged}")
     if adapters := deployment.adapters:
@@ -31,6 +34,17 @@ def summarise(deployment: Deployment) -> str:
     budget = memory_budget(deployment, deployment.limits)
     lines.append(f"memory for each rank: {budget} of {gib(deployment.memory)}")
     return "\n  ".join([f"Spyre limits for {deployment.mode} batching:", *lines])
+
+
+def _windows(deployment: Deployment[PagedLimits]) -> str:
+    limits = deployment.limits
+    held = limits.blocks_of_a_request
+    whole = blocks_for(limits.max_model_len) * deployment.block_bytes
+    return (
+        f"older blocks are given back, so a request of {limits.max_model_len} tokens holds "
+        f"{gib(held * deployment.pool_block_bytes)} and not {gib(whole)}, and the cache holds "
+        f"{(limits.pool_blocks - 1) // held} of them"
+    )
 
 
 def _weights(deployment: Deployment) -> str:

@@ -116,6 +116,7 @@ def _read_flags(config: VllmConfig, spec: ModelSpec) -> Flags:
         gpu_memory_utilization=cache.gpu_memory_utilization,
         enable_prefix_caching=if_given("enable_prefix_caching", cache.enable_prefix_caching),
         enable_chunked_prefill=if_given("enable_chunked_prefill", scheduler.enable_chunked_prefill),
+        disable_hybrid_kv_cache_manager=bool(scheduler.disable_hybrid_kv_cache_manager),
         block_size=cache.block_size,
         dtype=if_given("dtype", str(model.dtype).removeprefix("torch.")),
         kv_cache_dtype=None if cache.cache_dtype == "auto" else cache.cache_dtype,
@@ -193,7 +194,9 @@ def _write(config: VllmConfig, deployment: Deployment) -> None:
     if deployment.mode.is_paged:
         config.model_config.max_model_len = limits.max_model_len
         if config.cache_config.num_gpu_blocks_override is not None:
-            config.cache_config.num_gpu_blocks_override = limits.num_blocks
+            config.cache_config.num_gpu_blocks_override = limits.pool_blocks
+        # By default vLLM caches a window only at a prompt's end, so no hit could reach an answer.
+        config.cache_config.prefix_cache_retention_interval = None
         # vLLM's own budget only has to stay out of the plan's way.
         scheduler.max_num_batched_tokens = max(limits.chunk_size, limits.max_sampled_rows)
         if deployment.drafter:  # it counts one more token for each request

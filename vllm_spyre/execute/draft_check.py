@@ -20,7 +20,7 @@ def check_drafts_are_exact(decoder: PagedDecoder, backend: Backend) -> None:
     rows = min(1 + limits.max_drafts, MOST_ROWS, limits.max_model_len - PROMPT_LEN)
     tokens = random_prompt(backend, PROMPT_LEN + 2 * rows)
     drafted, decoys = tokens[PROMPT_LEN:-rows], tokens[-rows:]
-    positions, blocks = range(PROMPT_LEN, PROMPT_LEN + rows), [1]
+    positions, blocks = range(PROMPT_LEN, PROMPT_LEN + rows), decoder.scratch_blocks(1)
 
     def one_by_one(new_tokens: list[int]) -> torch.Tensor:
         steps = zip(new_tokens, positions, strict=True)

@@ -9,7 +9,13 @@ import torch
 from vllm_spyre import shapes
 from vllm_spyre.backend.base import Backend
 from vllm_spyre.backend.inputs import PagedInputs
-from vllm_spyre.execute.tensors import chunk_inputs, decode_inputs, with_two_way_run
+from vllm_spyre.execute.tensors import (
+    chunk_inputs,
+    decode_inputs,
+    number_blocks,
+    with_block_ids,
+    with_two_way_run,
+)
 
 
 class Splice(NamedTuple):
@@ -20,7 +26,11 @@ class Splice(NamedTuple):
 
 
 class PagedDecoder:
-    """Logits are fp32, and hold only until the next call. An adapter is a slot, or 0 for none."""
+    """Logits are fp32, and hold only until the next call. An adapter is a slot, or 0 for none.
+
+    A sequence's `blocks` list one for each group of layers, then the next for each, and so on.
+    Those that a window has left may be another's by now, and are never read.
+    """
 
     def __init__(self, model: torch.nn.Module, backend: Backend) -> None:
         self.backend = backend
@@ -35,14 +45,15 @@ class PagedDecoder:
         tokens: Sequence[int],
         start: int,
         end: int,
-        blocks: Sequence[int],
+        blocks: list[int],
         wanted: int = 1,
         adapter: int = 0,
         splices: Iterable[Splice] = (),
         adapted_from: int = 0,
     ) -> torch.Tensor:
         """Compute tokens [start, end). Return the logits of the last `wanted`, all in one block."""
-        layout = shapes.chunk_layout(start, end, blocks, self._limits.chunk_size)
+        (numbers,), ids = number_blocks([blocks], len(self._limits.groups))
+        layout = shapes.chunk_layout(start, end, numbers, self._limits.chunk_size)
         slot = adapter if self._has_adapters else None
         inputs = self._embedded(chunk_inputs(layout, tokens, wanted, slot, adapted_from))
         for positions, embeddings in splices:
@@ -50,7 +61,7 @@ class PagedDecoder:
             self._splice(inputs, columns, embeddings)
             if self.backend.deployment.model.two_way_images:
                 inputs = with_two_way_run(inputs, range(columns[0], columns[-1] + 1))
-        return self._as_float32(self._call(inputs))
+        return self._as_float32(self._call(with_block_ids(inputs, ids)))
 
     def decode(
         self,
@@ -61,11 +72,12 @@ class PagedDecoder:
     ) -> torch.Tensor:
         """Compute one token for each row, in as many calls as are needed or are cheapest."""
         rows = list(zip(tokens, adapters or [0] * len(tokens), strict=True))
+        blocks, ids = number_blocks(blocks, len(self._limits.groups))
         widths = [position // shapes.BLOCK_SIZE + 1 for position in positions]
         boundaries = shapes.micro_batch_boundaries(sorted(widths), self._limits)
         if not boundaries:
             layout = shapes.decode_layout(positions, blocks)
-            return self._as_float32(self._decode_call(layout, rows))
+            return self._as_float32(self._decode_call(layout, rows, ids))
 
         # Rising positions also keep a draft's row after the rows whose keys it reads.
         order = sorted(range(len(tokens)), key=positions.__getitem__)
@@ -75,24 +87,30 @@ class PagedDecoder:
             [0, *boundaries], shapes.split_decode(layout, boundaries), strict=True
         ):
             places = order[start : start + len(part.slots)]
-            logits[places] = self._decode_call(part, [rows[place] for place in places]).float()
+            logits[places] = self._decode_call(part, [rows[at] for at in places], ids).float()
         return logits
 
     def probe(self) -> None:
         """Make a call that stores nothing: a chunk whose every write goes to the pad block."""
-        layout = shapes.chunk_layout(0, 1, [1], self._limits.chunk_size)
+        (numbers,), ids = number_blocks([self.scratch_blocks(1)], len(self._limits.groups))
+        layout = shapes.chunk_layout(0, 1, numbers, self._limits.chunk_size)
         discarded = replace(layout, written=[shapes.PAD_BLOCK] * len(layout.written))
         slot = 0 if self._has_adapters else None
-        self._call(self._embedded(chunk_inputs(discarded, [1], adapter=slot)))
+        self._call(with_block_ids(self._embedded(chunk_inputs(discarded, [1], adapter=slot)), ids))
+
+    def scratch_blocks(self, count: int, first: int = 0) -> list[int]:
+        """A sequence's blocks, for use before any request has some. A small pool's are repeated."""
+        groups, usable = len(self._limits.groups), self._limits.pool_blocks - 1
+        return [1 + at % usable for at in range(first * groups, (first + count) * groups)]
 
     def _decode_call(
-        self, layout: shapes.DecodeLayout, rows: list[tuple[int, int]]
+        self, layout: shapes.DecodeLayout, rows: list[tuple[int, int]], ids: torch.Tensor | None
     ) -> torch.Tensor:
         """Each row is a token and its adapter."""
         filled = shapes.fill_decode(layout, self._limits.min_batch)
         tokens, adapters = zip(*rows, *rows[-1:] * (len(filled.slots) - len(rows)), strict=True)
         inputs = decode_inputs(filled, tokens, adapters if self._has_adapters else None)
-        return self._call(self._embedded(inputs))[: len(rows)]
+        return self._call(with_block_ids(self._embedded(inputs), ids))[: len(rows)]
 
     def _embedded(self, inputs: PagedInputs) -> PagedInputs:
         """A text model takes token ids as they are."""

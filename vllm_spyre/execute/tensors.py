@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from vllm_spyre.backend.inputs import PagedInputs, StaticInputs
-from vllm_spyre.shapes import BLOCK_SIZE, ChunkLayout, DecodeLayout, StaticShape
+from vllm_spyre.shapes import BLOCK_SIZE, PAD_BLOCK, ChunkLayout, DecodeLayout, StaticShape
 
 
 def _indices(values: Sequence[int] | Sequence[Sequence[int]]) -> torch.Tensor:
@@ -73,6 +73,31 @@ def decode_inputs(
         left_padded_prompt_mask=_indices(layout.left_pad),
         adapter_ids=None if adapters is None else _column(adapters),
     )
+
+
+def number_blocks(
+    rows: Sequence[list[int]], groups: int
+) -> tuple[Sequence[list[int]], torch.Tensor | None]:
+    """Gives one number to the groups' blocks for the same tokens, so that one layout serves all.
+
+    Returns each row's numbers, and the ids that they stand for. One group's ids serve as they are.
+    """
+    if groups == 1:
+        return rows, None
+    numbers, ids = [], [PAD_BLOCK] * groups
+    for row in rows:
+        numbers.append(list(range(len(ids) // groups, (len(ids) + len(row)) // groups)))
+        ids += row
+    return numbers, _indices(ids).view(-1, groups)
+
+
+def with_block_ids(inputs: PagedInputs, ids: torch.Tensor | None) -> PagedInputs:
+    """Undoes `number_blocks`."""
+    if ids is None:
+        return inputs
+    slots = inputs.slot_mapping
+    slots = ids[slots // BLOCK_SIZE] * BLOCK_SIZE + (slots % BLOCK_SIZE)[..., None]
+    return replace(inputs, slot_mapping=slots, block_table=ids[inputs.block_table])
 
 
 def static_prefill_inputs(

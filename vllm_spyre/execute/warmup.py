@@ -38,7 +38,7 @@ def warm_up_paged(decoder: PagedDecoder, backend: Backend) -> None:
     limits = backend.deployment.limits
     length = min(PAGED_PROMPT_LEN, limits.max_model_len - 1)
     tokens = random_prompt(backend, length + 1)
-    tables = [[block] for block in range(1, 1 + limits.min_batch)]
+    tables = [decoder.scratch_blocks(1, first=row) for row in range(limits.min_batch)]
 
     def run() -> None:
         for blocks in tables:

@@ -246,6 +246,7 @@ class Decoder(Family):
             checkpoint_dtype=self.checkpoint_dtype,
             pad_id=pad_id if 0 <= pad_id < config.vocab_size else 0,
             sliding_window=min(filter(None, self.windows), default=None),
+            cache_windows=tuple(self.windows) if any(self.windows) else (),
             has_sinks=self.has_sinks,
             weight_format=self.weight_format,
             schemes=", ".join(dict.fromkeys(map(str, self.schemes.values()))),

@@ -26,7 +26,7 @@ class RequestState:
     tokens: list[int]  # the prompt, then what was generated
     prompt_len: int
     prefill_len: int  # more than the prompt after a preemption
-    blocks: list[int]
+    blocks: list[int]  # as `PagedDecoder` takes them
     images: list[Image]
     lora: Lora | None
     adapter: int = 0  # its slot, from its first chunk on

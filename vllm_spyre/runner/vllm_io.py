@@ -34,12 +34,16 @@ class StepReader:
         ):
             request = self.requests[request_id]
             if new_blocks:
-                request.blocks += new_blocks[0]
+                request.blocks += _interleaved(new_blocks)
             drafts = output.scheduled_spec_decode_tokens.get(request_id, [])
             end = start + output.num_scheduled_tokens[request_id] - len(drafts)
             rows.append(Row(request, start, end, drafts))
         num_tokens = output.total_num_scheduled_tokens
         return Step(rows, num_tokens, started, departed, output.ec_connector_metadata)
+
+
+def _interleaved(tables: tuple[list[int], ...]) -> list[int]:
+    return [block for blocks in zip(*tables, strict=True) for block in blocks]
 
 
 def _state_of(new: NewRequestData) -> RequestState:
@@ -51,7 +55,7 @@ def _state_of(new: NewRequestData) -> RequestState:
         tokens=list(new.prefill_token_ids),
         prompt_len=new.prompt_len,
         prefill_len=len(new.prefill_token_ids),
-        blocks=list(new.block_ids[0]) if new.block_ids else [],
+        blocks=_interleaved(new.block_ids or ()),
         images=[Image(i, range(at.offset, at.offset + at.length), at.is_embed) for i, at in places],
         lora=new.lora_request,
     )

@@ -14,6 +14,7 @@ import torch
 from vllm import envs
 from vllm.distributed.kv_events import KVEventBatch
 from vllm.outputs import RequestError
+from vllm.v1.core.kv_cache_utils import get_block_hash
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.request_queue import (
@@ -81,7 +82,8 @@ class PlannedScheduler(Scheduler):
         self.num_lookahead_tokens = 0  # a draft model has a cache of its own
         self._share_fairly()
         self._plan, self._starting = StepPlan(), FCFSRequestQueue()
-        self._freed: dict[str, set[int]] = {}  # the blocks of those that ended during this step
+        # Those that ended during this step, and their blocks.
+        self._freed: dict[str, tuple[Request, set[int]]] = {}
         self.grammars = GrammarPool(self.vllm_config)
         self.masks = MaskScheduler(self.grammars)
         self.rows = Rows(self._open_rows, self.deserves_a_row)
@@ -229,8 +231,13 @@ class PlannedScheduler(Scheduler):
 
     def cached_tokens(self, request: Request, at_most: int) -> int:
         """The length of its hit in the prefix cache."""
-        hit: int = self.kv_cache_manager.get_num_cached_tokens(request)
-        return min(hit, request.get_max_cache_hit_length(at_most))
+        if not self.kv_cache_manager.prefix_cache_lookup_enabled(request):
+            return 0
+        # A longer hit cannot be cut short, since the window before that place may be gone.
+        _, hit, _ = self.kv_cache_manager.coordinator.find_longest_cache_hit(
+            request.block_hashes, request.get_max_cache_hit_length(at_most)
+        )
+        return int(hit)
 
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         """vLLM would tell routers only after its next step, and an idle engine takes none."""
@@ -257,7 +264,7 @@ class PlannedScheduler(Scheduler):
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         """Remembers the blocks of a request aborted mid-step, since the step may spoil them."""
         if request.request_id in self._plan.tokens:
-            self._freed[request.request_id] = self._blocks_of(request.request_id)
+            self._freed[request.request_id] = request, self._blocks_of(request.request_id)
         self.admission.remove(request)
         self.fairness.note_end(request)
         self.waiting.remove_requests([request])
@@ -298,7 +305,15 @@ class PlannedScheduler(Scheduler):
 
     def _end(self, request_id: str, fault: Fault) -> None:
         if fault.spoils_cache:  # so that nobody else finds those blocks
-            self.kv_cache_manager.evict_blocks(
-                self._freed.get(request_id) or self._blocks_of(request_id)
-            )
+            held = self.requests.get(request_id), self._blocks_of(request_id)
+            request, blocks = self._freed.get(request_id, held)
+            self.kv_cache_manager.evict_blocks(blocks | self._left_behind(request))
         self.fail(request_id, *fault.value)
+
+    def _left_behind(self, request: Request | None) -> set[int]:
+        """The blocks that its windows gave back are still cached, under its hashes."""
+        if not (request and self.deployment.mode.is_paged and any(self.limits.groups.windows)):
+            return set()
+        hashes = set(request.block_hashes)
+        cached = (block for block in self.kv_cache_manager.block_pool.blocks if block.block_hash)
+        return {block.block_id for block in cached if get_block_hash(block.block_hash) in hashes}

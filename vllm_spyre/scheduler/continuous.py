@@ -129,8 +129,7 @@ class ContinuousScheduler(PlannedScheduler):
     def _prefix_hit(self, request: Request) -> int:
         # Under speculation, vLLM would add drafts to a prefill of a single token.
         leave = 2 if self.limits.max_drafts else 1
-        hit = self.cached_tokens(request, at_most=max(request.num_tokens - leave, 0))
-        return hit - hit % BLOCK_SIZE
+        return self.cached_tokens(request, at_most=max(request.num_tokens - leave, 0))
 
     def _plan_decode(self, requests: list[Request]) -> StepPlan:
         requests = self.masks.select_ready(requests)

@@ -54,7 +54,7 @@ def time_calls(decoder: PagedDecoder) -> CallTimes:
         most = min(most, MOST_ROWS_ON_A_HOST)
     sizes = sorted({*(rows for rows in ROWS if rows < most), max(min(most, ROWS[-1]), 1)})
     tokens = random_prompt(backend, context + sizes[-1])
-    blocks = list(range(1, 1 + blocks_for(len(tokens))))
+    blocks = decoder.scratch_blocks(blocks_for(len(tokens)))
 
     def prefill(length: int) -> None:
         start = 0

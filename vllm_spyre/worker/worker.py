@@ -10,13 +10,7 @@ import vllm.envs
 from vllm.lora.request import LoRARequest
 from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import (
-    AttentionSpec,
-    KVCacheConfig,
-    KVCacheLayerConfig,
-    ManagerConfig,
-)
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
@@ -30,7 +24,7 @@ from vllm_spyre.metrics.files import SeriesFiles
 from vllm_spyre.metrics.steps import StepMetrics, publish_start_up
 from vllm_spyre.runner.base import ModelRunner
 from vllm_spyre.runner.vllm_io import StepReader, read_bitmasks, write_output
-from vllm_spyre.shapes import BLOCK_SIZE
+from vllm_spyre.scheduler.resources.blocks import describe_groups
 from vllm_spyre.worker import lifetime, ranks
 from vllm_spyre.worker.loader import create_runner
 
@@ -74,28 +68,19 @@ class SpyreWorker(WorkerBase):
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         """Only the paged cache has blocks for vLLM to manage."""
-        deployment = self.deployment
-        if not deployment.mode.is_paged:
-            return {}
-        # vLLM only counts blocks. To it the layers, which may differ, are one head of bytes.
-        size = deployment.block_bytes // BLOCK_SIZE // 2
-        spec = AttentionSpec(
-            block_size=BLOCK_SIZE, num_kv_heads=1, head_size=size, dtype=torch.uint8
-        )
-        manager = ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
-        return {"layers.0": KVCacheLayerConfig(manager, spec)}
+        return describe_groups(self.deployment) if self.deployment.mode.is_paged else {}
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBNHC"]
 
     def determine_available_memory(self) -> int:
-        return self.deployment.limits.num_blocks * self.deployment.block_bytes
+        return self.deployment.limits.pool_blocks * self.deployment.pool_block_bytes
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         """The runner already holds its cache, so vLLM must have come to the same size."""
         if not kv_cache_config.kv_cache_groups:
             return
-        if kv_cache_config.num_blocks != (ours := self.deployment.limits.num_blocks):
+        if kv_cache_config.num_blocks != (ours := self.deployment.limits.pool_blocks):
             raise RuntimeError(f"vLLM planned {kv_cache_config.num_blocks} blocks, not {ours}.")
 
     def compile_or_warm_up_model(self) -> CompilationTimes:

@@ -12,11 +12,12 @@ from vllm_spyre.backend.cpu.lowering.modules import PLAIN_LINEARS, Packer
 from vllm_spyre.backend.cpu.lowering.pipeline import KernelPipeline
 from vllm_spyre.backend.cpu.lowering.plan import NoKernelError, Plan
 from vllm_spyre.backend.cpu.processor import choose, processor
-from vllm_spyre.backend.cpu.program import FusedEncoderProgram, FusedProgram, UnpaddedProgram
+from vllm_spyre.backend.cpu.program import FusedEncoderProgram, FusedProgram
 from vllm_spyre.backend.cpu.self_test import failing_kernel
 from vllm_spyre.backend.eager import TORCH_PAGED
 from vllm_spyre.backend.eager.backend import EagerBackend
 from vllm_spyre.backend.program import Program
+from vllm_spyre.backend.unpadded import UnpaddedProgram
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
 from vllm_spyre.models.loading.quantized import quantize_module, restore_weights

@@ -9,6 +9,7 @@ from fms.modules.attention import register_attention_op
 from vllm_spyre.backend.cpu import CPU_PAGED, HEAD_MULTIPLE
 from vllm_spyre.backend.cpu.kernels import attention, kv_cache
 from vllm_spyre.backend.cpu.lang.launch import run_step
+from vllm_spyre.backend.kv_pool import place_of
 from vllm_spyre.deployment import Deployment, LayerCache
 from vllm_spyre.shapes import BLOCK_SIZE
 
@@ -40,7 +41,8 @@ def store(
 ) -> tuple[torch.Tensor, ...]:
     keys, values = _padded(keys), _padded(values)
     rows, tokens, _, head_size = keys.shape
-    step = kv_cache.store(_as_rows(keys), _as_rows(values), key_cache, value_cache, head_size)
+    cache = key_cache, value_cache, head_size, place_of(key_cache)
+    step = kv_cache.store(_as_rows(keys), _as_rows(values), *cache)
     run_step(step, rows * tokens, inputs)
     return key_cache, value_cache, key_cache, value_cache
 
@@ -64,7 +66,8 @@ def attend(
     queries, output = _as_rows(query), torch.empty(query.shape)
     options = kvheads, scale, sinks, sliding_window or 0, query.shape[-1]
     scratch = attention.scratch(query.shape[2] // kvheads, query.shape[-1])
-    target, settings = _as_rows(output), (key_cache, value_cache, *options, *scratch)
+    target = _as_rows(output)
+    settings = key_cache, value_cache, *options, *scratch, place_of(key_cache)
     run_step(attention.attend(queries, target, *settings), len(queries), inputs)
     # An image's rows are computed again, as a chunk that ends with it and has no causal mask.
     for rows in () if lookahead is None else _two_way_runs(lookahead):

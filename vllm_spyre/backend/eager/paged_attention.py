@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from fms.modules.attention import register_attention_op
 
+from vllm_spyre.backend.kv_pool import own_entries
 from vllm_spyre.deployment import FP8, Deployment, LayerCache
 from vllm_spyre.shapes import BLOCK_SIZE
 
@@ -37,8 +38,9 @@ def store(
     slot_mapping: torch.Tensor,
     **_: Any,
 ) -> tuple[torch.Tensor, ...]:
+    slots = own_entries(slot_mapping, key_cache)
     for cache, fresh in ((key_cache, keys), (value_cache, values)):
-        cache.flatten(0, 1)[slot_mapping] = _narrow(fresh, cache)
+        cache[slots // BLOCK_SIZE, slots % BLOCK_SIZE] = _narrow(fresh, cache)
     return key_cache, value_cache, key_cache, value_cache
 
 
@@ -81,7 +83,7 @@ def attend(
     **_: Any,
 ) -> torch.Tensor:
     """`query` is [rows, tokens, heads, head size], and holds each row's last tokens before tkv."""
-    output = torch.zeros_like(query)
+    output, block_table = torch.zeros_like(query), own_entries(block_table, key_cache)
     starts, stops = left_padded_prompt_mask.tolist(), current_tkv_mask.tolist()
     # No mask hides a NaN, so a draft that has one must not share a call with earlier rows.
     tables = block_table.tolist() if query.sum().isfinite() else range(len(query))

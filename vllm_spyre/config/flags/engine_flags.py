@@ -70,6 +70,7 @@ SERVED = frozenset(
     kv_cache_memory_bytes enable_prefix_caching prefix_caching_hash_algo enable_chunked_prefill
     scheduler_reserve_full_isl cache_aware_admission_window cache_aware_admission_threshold
     watermark scheduling_policy stream_interval kv_events_config ec_events_config ec_manager_config
+    disable_hybrid_kv_cache_manager
 
     max_logprobs logprobs_mode logits_processors structured_outputs_config reasoning_parser
     reasoning_parser_plugin reasoning_config speculative_config spec_method spec_model spec_tokens
@@ -122,13 +123,13 @@ _BY_REASON = {
         enable_ep_weight_filter moe_backend all2all_backend all2all_timeout_seconds
         elastic_ep_max_dp_size eplb_config expert_placement_strategy dp_sync_interval
         enable_fault_tolerance fault_tolerance_config""",
-    "every served layer has plain attention, over one kind of KV cache": """
+    "every served layer has plain attention": """
         mamba_config mamba_cache_dtype mamba_ssm_cache_dtype mamba_block_size mamba_backend
         mamba_ssu_algorithm mamba_prefill_backend mamba_cache_philox_rounds
         enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint use_replayssm
         replayssm_buffer_len gdn_prefill_backend kda_prefill_backend kda_decode_backend
-        engram_config enable_hc_sp kv_sharing_fast_prefill swa_bounded_replay
-        disable_hybrid_kv_cache_manager prefix_cache_retention_interval""",
+        engram_config enable_hc_sp kv_sharing_fast_prefill swa_bounded_replay""",
+    "every full block stays cached until its room is needed": "prefix_cache_retention_interval",
     "an adapter is served whole, in the model's dtype, on the decoder alone": """
         max_expert_lora_rank max_lora_cls_labels lora_dtype
         default_mm_loras fully_sharded_loras lora_split_k_reduction lora_target_modules

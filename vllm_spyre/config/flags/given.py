@@ -31,6 +31,7 @@ class Flags:
     gpu_memory_utilization: float | None = None
     enable_prefix_caching: bool | None = None
     enable_chunked_prefill: bool | None = None
+    disable_hybrid_kv_cache_manager: bool = False
     block_size: int | None = None
     dtype: str | None = None
     kv_cache_dtype: str | None = None

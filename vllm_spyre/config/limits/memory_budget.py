@@ -33,7 +33,7 @@ def gib(size: int) -> str:
 def memory_budget(placement: Placement, limits: Limits) -> MemoryBudget:
     if isinstance(limits, PagedLimits):
         workspace = _paged_workspace(placement, limits)
-        kv_cache = limits.num_blocks * placement.block_bytes
+        kv_cache = limits.num_blocks * (placement.block_bytes + limits.groups.padding)
     else:
         workspace = max(_static_workspace(placement, shape) for shape in limits.static_shapes)
         tokens = max((s.volume for s in limits.static_shapes if s.new_tokens), default=0)
@@ -93,7 +93,7 @@ def _logits(placement: Placement, kept_rows: int, call_rows: int) -> int:
 
 def _paged_workspace(placement: Placement, limits: PagedLimits) -> int:
     tokens = max(limits.chunk_size, limits.max_batch)
-    inputs = 8 * (3 * tokens + limits.max_volume // BLOCK_SIZE)
+    inputs = 8 * (2 * tokens + (tokens + limits.max_volume // BLOCK_SIZE) * len(limits.groups))
     # A chunk's mask, and two copies of one sequence's keys and values.
     attention = limits.max_tkv * (2 * limits.chunk_size + 4 * _kv_width(placement)) * FLOAT
     kept_rows = max(limits.max_sampled_rows, BLOCK_SIZE)

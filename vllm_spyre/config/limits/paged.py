@@ -5,6 +5,7 @@ from dataclasses import replace
 from packaging.version import Version
 
 from vllm_spyre.config.flags.given import Flags
+from vllm_spyre.config.limits.cache_groups import group_layers
 from vllm_spyre.config.limits.machine import UNRELEASED, Machine
 from vllm_spyre.config.limits.memory_budget import gib, memory_budget
 from vllm_spyre.config.limits.profiles import ContinuousEntry, Profile, continuous_entries
@@ -13,7 +14,7 @@ from vllm_spyre.deployment import FP8, Placement
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
 from vllm_spyre.settings import COMPILER_LIMITS, read_compiler_limit
-from vllm_spyre.shapes import BLOCK_SIZE, PagedLimits, blocks_for, round_up
+from vllm_spyre.shapes import BLOCK_SIZE, PagedLimits, round_up
 
 logger = get_logger(__name__)
 
@@ -150,6 +151,8 @@ class _Sizer:
             call_cost=_call_cost(self.base),
             interleave=self.base.settings.cp_interleave_steps,
         )
+        if not self.flags.disable_hybrid_kv_cache_manager:
+            limits = replace(limits, groups=group_layers(self.base, limits))
         num_blocks, sources["num_blocks"] = self._num_blocks(limits)
         variables = self.entry.variables if self.entry else {}
         card_variables = {name: str(value) for name, value in variables.items()}
@@ -225,12 +228,13 @@ class _Sizer:
         base, flags = self.base, self.flags
         # The compiler wants a multiple of its largest batch, which is never below 2.
         step = max(limits.max_batch, 2) if base.backend.compiles else 1
-        per_request = blocks_for(limits.max_model_len)
-        fewest = round_up(1 + max(per_request, limits.min_batch), step)  # warm-up fills a batch
+        # Warm-up fills a batch.
+        fewest = round_up(max(_blocks_to_hold(1, limits), 1 + limits.min_batch), step)
+        block_bytes = base.block_bytes + limits.groups.padding
         budget = memory_budget(base, limits)
-        room = max(base.memory - budget.total, 0) // base.block_bytes // step * step
+        room = max(base.memory - budget.total, 0) // block_bytes // step * step
 
-        by_bytes = flags.kv_cache_memory_bytes and flags.kv_cache_memory_bytes // base.block_bytes
+        by_bytes = flags.kv_cache_memory_bytes and flags.kv_cache_memory_bytes // block_bytes
         asked, source = _first_set(
             (flags.num_gpu_blocks_override, "--num-gpu-blocks-override"),
             (by_bytes, "--kv-cache-memory-bytes"),
@@ -242,17 +246,17 @@ class _Sizer:
         if blocks < fewest:
             raise _TooLong(
                 f"One request of {limits.max_model_len} tokens needs a KV cache of {fewest} blocks "
-                f"({fewest * base.block_bytes} bytes), but there are {blocks} (from {source}). "
+                f"({fewest * block_bytes} bytes), but there are {blocks} (from {source}). "
                 "Raise that."
             )
         if flags.num_gpu_blocks_override is None and flags.kv_cache_memory_bytes is None:
             cap = room
             if not base.backend.has_own_memory and flags.gpu_memory_utilization is None:
-                cap = min(room, DEFAULT_HOST_KV_BYTES // base.block_bytes)
+                cap = min(room, DEFAULT_HOST_KV_BYTES // block_bytes)
             if cap < blocks:
                 blocks, source = max(cap, fewest), "memory"
         if blocks > room:
-            needed = replace(budget, kv_cache=blocks * base.block_bytes)
+            needed = replace(budget, kv_cache=blocks * block_bytes)
             fix = f"Use --num-gpu-blocks-override {room}" if room >= fewest else "Add memory"
             if base.encoder_cache_size > limits.max_model_len:
                 fix += ", lower --encoder-cache-size"
@@ -263,7 +267,7 @@ class _Sizer:
         return blocks, source
 
     def _default_blocks(self, limits: PagedLimits, step: int, fewest: int) -> tuple[int, str]:
-        wanted = round_up(1 + limits.max_num_seqs * blocks_for(limits.max_model_len), step)
+        wanted = round_up(_blocks_to_hold(limits.max_num_seqs, limits), step)
         if self.entry:
             release = Version(self.machine.sendnn_version or UNRELEASED).release
             known = self.entry.known_blocks
@@ -272,6 +276,11 @@ class _Sizer:
             if self.entry.num_blocks or known < wanted:
                 return max(known // step * step, fewest), self.origin
         return max(wanted, fewest), "max_num_seqs x max_model_len"
+
+
+def _blocks_to_hold(requests: int, limits: PagedLimits) -> int:
+    """At their full length, beside the pad block."""
+    return -(-(1 + requests * limits.blocks_of_a_request) // len(limits.groups))
 
 
 def _call_cost(base: Placement) -> int:

@@ -197,6 +197,7 @@ class Gemma4Text(Decoder):
         return replace(
             super().spec(),
             layer_caches=tuple(LayerCache(size.kv_heads, size.head_size) for size in sizes),
+            cache_windows=tuple(layer.window for layer in self.layers if layer.stores),
             layer_embedding_parameters=math.prod(table.shape) if table else 0,
         )
 

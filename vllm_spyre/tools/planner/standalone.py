@@ -5,21 +5,20 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from vllm.config import VllmConfig
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, ManagerConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from vllm_spyre.config.limits.costs import priced
 from vllm_spyre.deployment import Costs, Deployment
 from vllm_spyre.scheduler.base import PlannedScheduler
+from vllm_spyre.scheduler.resources.blocks import GivenGroups, describe_groups
 from vllm_spyre.shapes import BLOCK_SIZE
 from vllm_spyre.tools.planner.drafting import DrafterFigures
 
@@ -56,11 +55,8 @@ def create_scheduler(config: VllmConfig) -> PlannedScheduler:
     deployment = Deployment.stored_in(config.additional_config)
     groups, blocks = [], 1
     if deployment.mode.is_paged:
-        # Only the count of blocks matters here, and not what they hold.
-        spec = AttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.half)
-        manager = ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
-        groups.append(KVCacheGroup({"layer": spec}, manager, BLOCK_SIZE))
-        blocks = deployment.limits.num_blocks
+        groups = GivenGroups().get_kv_cache_groups(config, describe_groups(deployment))
+        blocks = deployment.limits.pool_blocks
     config.cache_config.num_gpu_blocks = blocks
     scheduler: PlannedScheduler = resolve_obj_by_qualname(config.scheduler_config.scheduler_cls)(
         config, KVCacheConfig(blocks, [], groups), StructuredOutputManager(config), BLOCK_SIZE

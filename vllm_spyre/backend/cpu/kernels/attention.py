@@ -12,11 +12,11 @@ import torch
 
 from vllm_spyre.backend.cpu.kernels.formats import Format
 from vllm_spyre.backend.cpu.kernels.kv_cache import (
+    Pages,
     after,
     is_in_pairs,
     is_scaled,
     key_panel,
-    page_at,
     panel_width,
     prefetch_scales,
     scales_at,
@@ -66,6 +66,7 @@ def attend(
     head_size: int,
     turns: Pointer,
     merged: Pointer,
+    place: Pointer | None = None,
     causal: bool = True,
 ) -> None:
     """A task is one KV head's queries in a span of tokens: and one segment, if spans are few.
@@ -74,7 +75,7 @@ def attend(
     score, which has no value. If not `causal`, a token also sees all the later ones of its call.
     """
     group = queries.width // head_size // kv_heads
-    heads = _Heads(key_cache, value_cache, kv_heads, group, head_size, window, causal)
+    heads = _Heads(key_cache, value_cache, kv_heads, group, head_size, window, causal, place)
     span_tokens, tokens = _span_tokens(group), job.rows // job[Field.SEQUENCES]
     per_head = ir.ceil_div(tokens, span_tokens)
     spans = job[Field.SEQUENCES] * kv_heads * per_head
@@ -87,18 +88,18 @@ def attend(
         sequence, head = number // (kv_heads * per_head), number // per_head % kv_heads
         first = (per_head - 1 - number % per_head) * span_tokens  # the longest first
         left_pad = job.input(Field.LEFT_PADDED_PROMPT_MASK)[sequence]
-        table = job.input(Field.BLOCK_TABLE) + sequence * job[Field.TABLE_WIDTH]
-        table += left_pad // BLOCK_SIZE
+        first_entry = sequence * job[Field.TABLE_WIDTH] + left_pad // BLOCK_SIZE
+        block_at = heads.table_from(job.input(Field.BLOCK_TABLE), first_entry)
         seen = job.input(Field.CURRENT_TKV_MASK)[sequence] - left_pad - tokens + first + 1
         count = ir.minimum(tokens - first, span_tokens) * group
         row, later = sequence * tokens + first, tokens - first - 1
-        span = _Span(heads, head, row, count, seen, table.__getitem__, later)
+        span = _Span(heads, head, row, count, seen, block_at, later)
 
         lowest, stop = span.passed(0) // SEGMENT, ir.ceil_div(span.seen_by(count - 1), SEGMENT)
         shared = merged + number * (heads.capacity * heads.total.records.width)
-        place = ir.select(is_split, shared.address, heads.total.records.first.address)
+        address = ir.select(is_split, shared.address, heads.total.records.first.address)
         total, turn = (
-            _Softmax(Pointer.at(place, torch.float32), head_size),
+            _Softmax(Pointer.at(address, torch.float32), head_size),
             turns + number * COUNTER_WORDS,
         )
         start = lowest + part
@@ -169,8 +170,10 @@ class _Heads:
         size: int,
         window: int,
         causal: bool,
+        place: Pointer | None = None,
     ) -> None:
-        self.keys, self.values, self.count, self.group, self.size = keys, values, count, group, size
+        self.keys, self.values, self.group, self.size = keys, values, group, size
+        self.pages = Pages(count, size, place)
         self.window, self.causal = window, causal
         self.capacity = _span_tokens(group) * group
         factors = torch.bfloat16 if is_in_pairs(keys) else torch.float32
@@ -181,6 +184,9 @@ class _Heads:
             _Softmax(Pointer.on_stack(self.capacity * _Softmax.floats(size)), size)
             for _ in range(2)
         )
+
+    def table_from(self, table: Pointer, first: Value) -> Callable[[Value], Value]:
+        return lambda index: self.pages.entry(table, first + index)
 
 
 @dataclass(frozen=True)
@@ -314,8 +320,7 @@ class _Span:
         return vector * scales_at(page, token % BLOCK_SIZE, self.heads.size, vector.lanes)
 
     def _page(self, cache: Pointer, token: Value) -> Pointer:
-        page = self.block_at(token // BLOCK_SIZE) * self.heads.count + self.head
-        return page_at(cache, page, self.heads.size)
+        return self.heads.pages.at(cache, self.block_at(token // BLOCK_SIZE), self.head)
 
     def _ahead(
         self, cache: Pointer, other: Pointer, start: Value, token: Value, stop: Value, then: Value

@@ -53,8 +53,26 @@ def _head_elements(cache: Pointer, head_size: int) -> int:
     return nvfp4_bytes(head_size) if is_nvfp4(cache) else head_size + is_scaled(cache)
 
 
-def page_at(cache: Pointer, page: Value, head_size: int) -> Pointer:
-    return cache + page * (BLOCK_SIZE * _head_elements(cache, head_size))
+class Pages:
+    """Finds one layer's pages. `place` is as `kv_pool.place_of` gives it."""
+
+    def __init__(self, heads: int, head_size: int, place: Pointer | None) -> None:
+        self._heads, self._head_size = heads, head_size
+        self._place = None if place is None else (place[0], place[1], place[2])
+
+    def entry(self, entries: Pointer, index: Value) -> Value:
+        """Of a block table, or of a slot mapping."""
+        if self._place is None:
+            return entries[index]
+        group, groups, _ = self._place
+        return entries[index * groups + group]
+
+    def at(self, cache: Pointer, block: Value, head: Value) -> Pointer:
+        size = BLOCK_SIZE * _head_elements(cache, self._head_size)
+        if self._place is None:
+            return cache + (block * self._heads + head) * size
+        _, _, stride = self._place
+        return cache + (block * stride + head * size)
 
 
 def after(place: Pointer, numbers: Value) -> Pointer:
@@ -129,15 +147,22 @@ def _store_scale(head: Pointer, page: Pointer, token: Value, head_size: int) -> 
 
 @kernel
 def store(
-    job: Job, keys: Rows, values: Rows, key_cache: Pointer, value_cache: Pointer, head_size: int
+    job: Job,
+    keys: Rows,
+    values: Rows,
+    key_cache: Pointer,
+    value_cache: Pointer,
+    head_size: int,
+    place: Pointer | None = None,
 ) -> None:
     heads, write = keys.width // head_size, _write_nvfp4 if is_nvfp4(key_cache) else _write_floats
+    layer, skipped = Pages(heads, head_size, place), job[Field.ROWS] - job.rows
     for task in job.share(ir.ceil_div(job.rows, TOKENS_PER_STORE) * heads):
         first, head = task // heads * TOKENS_PER_STORE, task % heads
         for row in ir.loop(first, ir.minimum(first + TOKENS_PER_STORE, job.rows)):
-            slot = job.per_row(Field.SLOT_MAPPING)[row]
-            page, token = slot // BLOCK_SIZE * heads + head, slot % BLOCK_SIZE
-            pages = [page_at(cache, page, head_size) for cache in (key_cache, value_cache)]
+            slot = layer.entry(job.input(Field.SLOT_MAPPING), skipped + row)
+            block, token = slot // BLOCK_SIZE, slot % BLOCK_SIZE
+            pages = [layer.at(cache, block, head) for cache in (key_cache, value_cache)]
             sources = [matrix[row] + head * head_size for matrix in (keys, values)]
             write(sources, pages, token, head_size)
 

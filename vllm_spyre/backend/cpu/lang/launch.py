@@ -48,7 +48,7 @@ class Launch:
             if name in _INPUTS and tensor is not None:
                 words[_INPUTS[name]] = tensor.data_ptr()
             if name == "block_table":
-                words[Field.SEQUENCES], words[Field.TABLE_WIDTH] = tensor.shape
+                words[Field.SEQUENCES], words[Field.TABLE_WIDTH] = tensor.shape[:2]
         self._address = words.ctypes.data
         self._walk = _WALK(compiled("walk", 1, _walk))
 

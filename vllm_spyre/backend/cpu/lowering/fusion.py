@@ -11,7 +11,7 @@ from vllm_spyre.backend.cpu.kernels import attention, kv_cache, rowwise
 from vllm_spyre.backend.cpu.kernels.linear import Activation
 from vllm_spyre.backend.cpu.kernels.weights import format_of
 from vllm_spyre.backend.cpu.lowering.modules import PLAIN_LINEARS
-from vllm_spyre.backend.cpu.lowering.plan import Cache, Columns, Layers, NoKernelError, Plan
+from vllm_spyre.backend.cpu.lowering.plan import Cache, Columns, Layers, NoKernelError, Place, Plan
 from vllm_spyre.backend.cpu.processor import processor
 from vllm_spyre.models.loading.deepstack import add_features
 
@@ -53,12 +53,12 @@ class Fusion(Plan):
             self._rowwise(rowwise.add, node, hidden, features)
         elif target is kv_cache.store:
             keys, values, *caches = arguments
-            self.call(target, keys, values, *map(Cache, caches), self._head_size)
+            self.call(target, keys, values, *map(Cache, caches), self._head_size, Place(caches[0]))
         elif target is attention.attend:
             queries, keys, values, kv_heads, *options = arguments
             scratch = self._scratch(queries.width // self._head_size // kv_heads, self._head_size)
             options = [Cache(keys), Cache(values), kv_heads, *options, self._head_size, *scratch]
-            self._rowwise(target, node, queries, *options)
+            self._rowwise(target, node, queries, *options, Place(keys))
         else:
             raise NoKernelError(node.name if node.op != "call_module" else type(target).__name__)
 

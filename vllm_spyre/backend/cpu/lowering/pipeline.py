@@ -14,8 +14,17 @@ from vllm_spyre.backend.cpu.kernels.linear import Activation, row_stride
 from vllm_spyre.backend.cpu.lang.launch import Launch, Steps, Team
 from vllm_spyre.backend.cpu.lowering.fusion import Fusion
 from vllm_spyre.backend.cpu.lowering.modules import Packer
-from vllm_spyre.backend.cpu.lowering.plan import Adapters, Buffer, Cache, Columns, Layers, Plan
+from vllm_spyre.backend.cpu.lowering.plan import (
+    Adapters,
+    Buffer,
+    Cache,
+    Columns,
+    Layers,
+    Place,
+    Plan,
+)
 from vllm_spyre.backend.inputs import PagedInputs
+from vllm_spyre.backend.kv_pool import place_of
 from vllm_spyre.backend.program import Resources
 from vllm_spyre.backend.workspace import Workspace
 from vllm_spyre.errors import DeviceError
@@ -48,6 +57,8 @@ class BoundPlan:
                 return packer.pack(argument.modules, argument.activation)
             if isinstance(argument, Columns):
                 return buffers[argument.buffer].narrow(1, argument.start, argument.width)
+            if isinstance(argument, Place):
+                return place_of(caches[argument.cache])
             return caches[argument.index] if isinstance(argument, Cache) else argument
 
         self.steps = [call.kernel(*map(resolve, call.arguments)) for call in plan.calls]

@@ -66,6 +66,13 @@ class Cache:
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where a cache lies in the pool, if there is one."""
+
+    cache: int
+
+
+@dataclass(frozen=True)
 class KernelCall:
     kernel: Callable[..., Step]
     arguments: tuple[Any, ...]  # with the classes above standing in for tensors
