@@ -30,7 +30,7 @@ LARGEST = transformers.Gemma4TextConfig(
 
 def deploy(backend="cpu", length=32768, **flags):
     environ = {"VLLM_SPYRE_DYNAMO_BACKEND": backend, "VLLM_SPYRE_CARD_MEMORY_GB": "1000"}
-    flags = Flags(length, length, **{"dtype": "float16", **flags})
+    flags = Flags(length, length, **{"kv_cache_dtype": "float16", **flags})
     return resolve(describe_model(LARGEST), flags, Machine(1000 * GIB, None, environ))
 
 

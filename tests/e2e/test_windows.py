@@ -97,9 +97,9 @@ def test_a_hit_may_end_in_an_answer(gemma):
 
 
 def test_requests_that_compete_for_blocks(gemma):
-    scheduler, prompts = scheduler_of(gemma), [random_tokens(310, seed, 8) for seed in range(3)]
+    scheduler, prompts = scheduler_of(gemma), [random_tokens(180, seed, 8) for seed in range(3)]
     with mock.patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request) as spy:
-        outputs = generate(gemma, prompts, greedy(90))
+        outputs = generate(gemma, prompts, greedy(150))
     assert spy.called
     assert_matches_transformers(gemma.model_config.model, outputs, **EXACT)
 

@@ -137,7 +137,7 @@ def test_requests_that_compete_for_blocks(llm):
     with mock.patch.object(
         scheduler_of(llm), "_preempt_request", wraps=scheduler_of(llm)._preempt_request
     ) as preempt:
-        chunks_of(llm, *chats, tokens=30)
+        chunks_of(llm, *chats, tokens=100)
     assert preempt.called
 
 
