@@ -85,7 +85,8 @@ def wait_for(counter: Pointer, count: Index) -> None:
         processor().pause()
         spins.set(spins.get() + 1)
         with ir.when(spins.get() > processor().spins):
-            ir.call("usleep", ir.I32, ir.I32(NAP_MICROSECONDS))
+            # In 64 bits, since on Z it reads the whole register.
+            ir.call("usleep", ir.I32, ir.INT(NAP_MICROSECONDS))
 
 
 def _peek(counter: Pointer) -> Value:
