@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from math import inf
 
 from vllm_spyre import settings
-from vllm_spyre.deployment import FP8, Deployment
+from vllm_spyre.deployment import FP8, NVFP4, Deployment
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.tools.acceptance.answers import TOP, error
 from vllm_spyre.tools.acceptance.cases import cases_for
@@ -17,6 +17,7 @@ from vllm_spyre.tools.cli.variables import variables
 
 LOGPROB_TOLERANCE = 0.1
 COARSE_LOGPROB_TOLERANCE = 0.5  # for bfloat16 and FP8
+NVFP4_LOGPROB_TOLERANCE = 3.0  # SmolLM2's worst of 1,024 steps is 2.5
 POOLING_TOLERANCE = 0.05
 BOTH_ENGINES = {
     **ONE_ENGINE,
@@ -92,6 +93,8 @@ def _reference_flags(deployment: Deployment) -> dict[str, object]:
 def _default_tolerance(deployment: Deployment) -> float:
     if not deployment.mode.generates:
         return POOLING_TOLERANCE
+    if deployment.kv_dtype == NVFP4:
+        return NVFP4_LOGPROB_TOLERANCE
     coarse = {deployment.dtype, deployment.kv_dtype} & {"bfloat16", FP8}
     is_quantized = deployment.stays_quantized or deployment.settings.cpu_weights
     return COARSE_LOGPROB_TOLERANCE if coarse or is_quantized else LOGPROB_TOLERANCE
