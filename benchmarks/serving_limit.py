@@ -38,11 +38,11 @@ class Machine:
         return prefill / self.flops + self.decode_seconds(model, workload)
 
     def decode_seconds(self, model: ModelSpec, workload: Workload) -> float:
-        """As if every batch were full. A step reads all the weights, and each row's whole cache."""
+        """As if every batch were full. A step reads its weights, and each row's whole cache."""
         spans = [(prompt, prompt + new - 1) for prompt, new in workload.lengths]
         steps = sum(stop - start for start, stop in spans) / workload.clients
         per_token = 2 * model.layers * model.kv_heads * model.head_size * STORED_BYTES
-        read = steps * model.parameters * self.weight_bytes
+        read = steps * _used_by_a_token(model) * self.weight_bytes
         read += per_token * sum(_tokens_seen(*span) for span in spans)
         flops = sum(_flops(model, start, stop, logits=stop - start) for start, stop in spans)
         return max(read / self.bytes_per_second, flops / self.flops)
@@ -52,7 +52,13 @@ def _flops(model: ModelSpec, start: int, stop: int, logits: int) -> int:
     """For a model whose head is tied to its embedding, as small models' are."""
     head = model.vocab_size * model.hidden_size
     attention = 2 * model.layers * model.heads * model.head_size * _tokens_seen(start, stop)
-    return 2 * ((model.parameters - head) * (stop - start) + head * logits + attention)
+    return 2 * ((_used_by_a_token(model) - head) * (stop - start) + head * logits + attention)
+
+
+def _used_by_a_token(model: ModelSpec) -> int:
+    """A batch reads more experts than that, unless all of its tokens choose alike."""
+    unused = model.experts.unused_parameters(model.hidden_size) if model.experts else 0
+    return model.parameters - unused
 
 
 def _tokens_seen(start: int, stop: int) -> int:

@@ -127,6 +127,32 @@ FAMILIES = {
     "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
     "gpt_bigcode": {"model_type": "gpt_bigcode"},
 }
+SOME_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 96}
+# The same for the families with experts.
+EXPERT_FAMILIES = {
+    "granite_moe": {
+        **GRANITE,
+        **SOME_EXPERTS,
+        "model_type": "granitemoe",
+        "tie_word_embeddings": True,
+    },
+    "granite_moe_shared": {
+        **GRANITE,
+        **SOME_EXPERTS,
+        "model_type": "granitemoeshared",
+        "shared_intermediate_size": 48,
+    },
+    "granite_4_with_experts": {**DENSE_GRANITE_4, **SOME_EXPERTS},
+    "mixtral": {**SOME_EXPERTS, "model_type": "mixtral"},
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "head_dim": 32,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+    },
+}
 
 
 def fp8_config(weights="channel", activations="token"):

@@ -99,6 +99,22 @@ class LayerCache:
 
 
 @dataclass(frozen=True)
+class ExpertSpec:
+    """A mixture of experts, alike in each layer that has one."""
+
+    count: int
+    chosen: int  # by each token
+    width: int  # of one expert's MLP
+    layers: tuple[int, ...]
+    normalizes: bool = True  # whether the chosen experts' shares add up to 1, or those of all do
+    has_gains: bool = False  # whether each expert's share has a learned factor
+
+    def unused_parameters(self, hidden_size: int) -> int:
+        """Those of the experts that one token does not choose."""
+        return len(self.layers) * (self.count - self.chosen) * 3 * self.width * hidden_size
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """What a checkpoint's config says about its size and needs."""
 
@@ -119,6 +135,7 @@ class ModelSpec:
     # another's cache has no entry.
     layer_caches: tuple[LayerCache, ...] = ()
     layer_embedding_parameters: int = 0  # among `parameters`: a table with a part for each layer
+    experts: ExpertSpec | None = None
     weight_format: WeightFormat = WeightFormat.PLAIN
     schemes: str = ""  # of a quantised checkpoint, in words
     kept_by_kernels: Kept = Kept()
@@ -233,6 +250,11 @@ class Placement:
     @property
     def pads_inputs(self) -> bool:
         return self.backend.pads_encoders or not self.model.packs_inputs
+
+    @property
+    def masks_experts(self) -> bool:
+        """Compiled shapes are fixed, so there every token passes through all experts."""
+        return self.model.experts is not None and self.backend.compiles
 
     @property
     def refuses_images(self) -> bool:

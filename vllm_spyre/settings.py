@@ -130,6 +130,12 @@ class Settings:
         "On the card's path, [widen a decoder's heads](models.md#heads-of-64) from 64 to 128 with "
         "zeros. Unset, that is done wherever it can be. With 0, only for Granite Vision 3.",
     )
+    masked_experts: bool = _setting(
+        False,
+        _boolean,
+        "1 serves [a model with experts](models.md#experts) on the card's path, where each token "
+        "passes through all of them. That is unproven on a card.",
+    )
     cpu_weights: str | None = _setting(
         None,
         _int8,

@@ -16,7 +16,7 @@ from vllm_spyre.config.limits.pooling import screen_decoder_settings, size_pooli
 from vllm_spyre.config.limits.profiles import Profile, find_profile
 from vllm_spyre.config.limits.sizing import Sizing
 from vllm_spyre.config.limits.static import sets_shapes, size_static
-from vllm_spyre.config.limits.unlisted import find_unlisted
+from vllm_spyre.config.limits.unlisted import find_unlisted, masking_cost
 from vllm_spyre.deployment import Capabilities, Deployment, Mode, ModelSpec, Placement
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.log import get_logger
@@ -41,6 +41,7 @@ def resolve(model: ModelSpec, flags: Flags, machine: Machine) -> Deployment:
     entry, source = choose_backend(settings.dynamo_backend, has_sendnn, machine.unmet_need)
     backend, mode = entry.capabilities, _mode(settings, flags)
     _check_tensor_parallel(model, flags.tensor_parallel_size)
+    _check_experts(backend, model, settings)
 
     dtype = formats.weight_dtype(backend, model, flags)
     needs = Needs(
@@ -103,16 +104,33 @@ def _mode(settings: Settings, flags: Flags) -> Mode:
 
 def _check_tensor_parallel(model: ModelSpec, size: int) -> None:
     kv_heads = {layer.kv_heads for layer in model.caches_on(1, model.head_size)}
+    widths = sorted({model.intermediate_size, *([model.experts.width] if model.experts else [])})
 
     def divides(ranks: int) -> bool:
         shares_kv = all(count % ranks == 0 or ranks % count == 0 for count in kv_heads)
-        return model.heads % ranks == 0 and shares_kv and model.intermediate_size % ranks == 0
+        return shares_kv and all(count % ranks == 0 for count in (model.heads, *widths))
 
     if not divides(size):
         sizes = ", ".join(str(ranks) for ranks in range(1, model.heads + 1) if divides(ranks))
         raise ConfigError(
             f"--tensor-parallel-size {size} does not divide this model's {model.heads} heads, "
-            f"{model.kv_heads} KV heads and {model.intermediate_size} MLP columns. Use {sizes}."
+            f"{model.kv_heads} KV heads and {' or '.join(map(str, widths))} MLP columns. "
+            f"Use {sizes}."
+        )
+
+
+def _check_experts(backend: Capabilities, model: ModelSpec, settings: Settings) -> None:
+    if not (model.experts and backend.compiles):
+        if settings.masked_experts:
+            logger.warning(
+                "VLLM_SPYRE_MASKED_EXPERTS has no effect: it is for a model with experts, on the "
+                "card's path."
+            )
+    elif not settings.masked_experts:
+        raise ConfigError(
+            f"This {model.architecture} has experts, and the card's shapes are fixed: "
+            f"{masking_cost(model)}. That is unproven on a card. Set VLLM_SPYRE_MASKED_EXPERTS=1 "
+            "to try it, or VLLM_SPYRE_DYNAMO_BACKEND=cpu to compute only the chosen experts."
         )
 
 

@@ -10,6 +10,11 @@ def summarise(deployment: Deployment) -> str:
     lines.append(f"weights: {_weights(deployment)}")
     if deployment.mode.generates:
         lines.append(f"attention: {deployment.attention}, with a {deployment.kv_dtype} KV cache")
+    if experts := deployment.model.experts:
+        computed = "all, under a mask" if deployment.masks_experts else "only those"
+        lines.append(
+            f"experts: a token chooses {experts.chosen} of {experts.count}, and computes {computed}"
+        )
     if merged := deployment.settings.lora_adapter:
         lines.append(f"merged adapter: {merged}")
     if adapters := deployment.adapters:

@@ -48,6 +48,8 @@ def configure(config: VllmConfig) -> Deployment:
         pooling = config.model_config.runner_type == "pooling"
         model = describe_model(config.model_config.hf_config, pooling)
         _refuse_unserved(config)
+        if model.experts:
+            _keep_engines_apart(config)
         if draft_checkpoint(config):
             # vLLM has cut the context to the draft model's. Here longer requests run undrafted.
             draft = config.speculative_config.draft_model_config
@@ -148,6 +150,18 @@ def _refuse_unserved(config: VllmConfig) -> None:
                 "num_speculative_tokens_per_batch_size is not supported. Remove it from "
                 "--speculative-config: drafts already stop where they do not pay."
             )
+
+
+def _keep_engines_apart(config: VllmConfig) -> None:
+    """vLLM steps data-parallel engines together if it sees experts, which it takes them to share."""
+    parallel = config.parallel_config
+    if parallel.data_parallel_size > 1 and parallel.data_parallel_external_lb:
+        raise ConfigError(
+            "--data-parallel-external-lb and --data-parallel-rank are for engines that share their "
+            "experts, and here each holds all. Start separate servers, with no --data-parallel flag."
+        )
+    config.model_config.model_arch_config.num_experts = 0
+    parallel.is_moe_model = False
 
 
 def _refuse_unserved_pooling(config: VllmConfig) -> None:

@@ -49,6 +49,7 @@ class Weight:
     bias: bool = False
     rows: Sequence[int] | None = None  # those to take, in FMS's order; None takes all as they are
     kind: str = "weight"  # the parameter's name
+    routed: bool = False  # an expert's, or their router's
 
 
 class Decoder(Family):
@@ -58,6 +59,8 @@ class Decoder(Family):
     can_widen_heads: ClassVar[bool] = False
     has_sinks: ClassVar[bool] = False
     pools: ClassVar[bool] = False  # whether it also serves as an embedder or a classifier
+    # Parts of keys that transformers also reads, each with the one that the table of weights has.
+    other_names: ClassVar[dict[str, str]] = {}
     job = TEXT
     key_prefix = ""  # of its weights, in a checkpoint that holds more than a decoder
     takes_embeddings = False  # in place of token ids, as in a vision model
@@ -82,6 +85,11 @@ class Decoder(Family):
     def weights_of_layer(self, number: int) -> dict[str, Weight]:
         """For a family whose layers differ."""
         return self.layer_weights()
+
+    def usual_key(self, key: str) -> str:
+        for other, usual in self.other_names.items():
+            key = key.replace(other, usual)
+        return key
 
     def is_unused(self, key: str) -> bool:
         """Whether a checkpoint may hold this tensor, though transformers does not read it."""
@@ -160,7 +168,7 @@ class Decoder(Family):
                 shapes |= {f"{weight.module}.bias": weight.shape[:1]} if weight.bias else {}
         return shapes
 
-    @property
+    @cached_property
     def matrices(self) -> Shapes:
         """By module: those of the layers, the embeddings and the head."""
         return {w.module: w.shape for w in self.weights.values() if len(w.shape) == 2}
@@ -172,6 +180,7 @@ class Decoder(Family):
             weight.module: weight.shape
             for weight in self.weights.values()
             if len(weight.shape) == 2 and weight.module.startswith(self.layer_prefix)
+            if not weight.routed
         }
 
     def fms_fields(self) -> dict[str, Any]:

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from vllm_spyre.deployment import ExpertSpec
 from vllm_spyre.models.decoder import ACTIVATIONS, ROUNDING_MARGIN
 from vllm_spyre.models.families.gemma_4 import Gemma4Text, Layer
 from vllm_spyre.models.loading.windows import NO_SINK, WITH_SINKS
+from vllm_spyre.models.mixture import Mixture
 
 Pair = tuple[Any, Any]  # keys and values, or cosines and sines
 
@@ -149,6 +151,22 @@ class InputGate(nn.Module):
         return self.norm(self.projection(self.activation(self.gate(hidden)) * own_input))
 
 
+class SparseBranch(nn.Module):
+    """Experts beside the MLP. They and their router each have a norm of the layer's state."""
+
+    def __init__(self, config: Any, experts: ExpertSpec) -> None:
+        super().__init__()
+        hidden = config.hidden_size
+        self.ln, self.output_ln, self.dense_output_ln = (_norm(config, hidden) for _ in range(3))
+        self.router_ln, self.scale = _norm(config, hidden, False), nn.Parameter(torch.empty(hidden))
+        self.mixture = Mixture(experts, hidden, _activation(config))
+
+    def forward(self, hidden: Tensor, dense_output: Tensor) -> Any:
+        for_router = self.router_ln(hidden) * self.scale * len(self.scale) ** -0.5
+        mixed = self.mixture(self.ln(hidden), for_router)
+        return self.dense_output_ln(dense_output) + self.output_ln(mixed)
+
+
 class Block(nn.Module):
     def __init__(self, decoder: Gemma4Text, layer: Layer) -> None:
         super().__init__()
@@ -165,6 +183,7 @@ class Block(nn.Module):
             use_bias=False,
             fused=False,
         )
+        self.sparse = SparseBranch(config, decoder.experts) if decoder.experts else None
         self.input_gate = InputGate(config) if config.hidden_size_per_layer_input else None
         self.layer_scalar = nn.Parameter(torch.empty(1))
 
@@ -174,6 +193,8 @@ class Block(nn.Module):
         attended, cache = self.attn(self.ln(hidden), *for_attention)
         hidden = hidden + self.attn_output_ln(attended)
         mixed = self.ff_sub_layer(self.ff_ln(hidden))
+        if self.sparse is not None:
+            mixed = self.sparse(hidden, mixed)
         hidden = hidden + self.ff_output_ln(mixed)
         if self.input_gate is not None:
             hidden = hidden + self.input_gate(hidden, own_input)

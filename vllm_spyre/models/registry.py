@@ -19,9 +19,6 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Family)
 
-# Each with a word in the names of the config's fields for it.
-UNRUNNABLE = {"experts": "experts", "Mamba layers": "mamba"}
-
 _FILES = pkgutil.iter_modules(families.__path__, f"{families.__name__}.")
 FAMILIES: dict[str, Any] = {
     family.model_type: family
@@ -100,10 +97,8 @@ def _is_named(known: tuple[str, ...], named: list[str]) -> bool:
 def _refusal(
     config: dict[str, Any], named: list[str], job: str | None, purpose: str = ""
 ) -> ConfigError:
-    parts = [
-        part for part, word in UNRUNNABLE.items() if any(word in k and config[k] for k in config)
-    ]
-    reason = f": the card's stack cannot run its {' or '.join(parts)}" if parts else ""
+    has_mamba = any("mamba" in field and value for field, value in config.items())
+    reason = ": the card's stack cannot run its Mamba layers" if has_mamba else ""
     return ConfigError(
         f"The architecture {', '.join(named) or 'of this model'} (model type "
         f"{config.get('model_type')!r}) is not supported{purpose}{reason}. {advice(job)}"

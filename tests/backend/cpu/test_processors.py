@@ -46,6 +46,7 @@ def test_every_kernel_compiles(name):
     ):
         list(self_test._linear(layer, Activation.SWIGLU))
         list(self_test._adapters(torch.float32))
+        list(self_test._experts(torch.int8))
         list(self_test._rowwise())
         list(self_test._attention(torch.float16))
         list(self_test._both_ways(torch.bfloat16))

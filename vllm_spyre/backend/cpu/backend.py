@@ -6,6 +6,7 @@ from vllm_spyre.backend.cpu import CPU_PAGED, HEAD_MULTIPLE
 from vllm_spyre.backend.cpu.kernels.activations import swap_activations
 from vllm_spyre.backend.cpu.lang.launch import Team
 from vllm_spyre.backend.cpu.lowering.encoder import EncoderPipeline, EncoderPlan
+from vllm_spyre.backend.cpu.lowering.experts import KernelExperts
 from vllm_spyre.backend.cpu.lowering.fusion import Fusion
 from vllm_spyre.backend.cpu.lowering.fx_graph import trace
 from vllm_spyre.backend.cpu.lowering.modules import PLAIN_LINEARS, Packer
@@ -19,6 +20,7 @@ from vllm_spyre.backend.eager.backend import EagerBackend
 from vllm_spyre.backend.program import Program
 from vllm_spyre.log import get_logger
 from vllm_spyre.models.loading.quantized import quantize_module, restore_weights
+from vllm_spyre.models.mixture import mixtures
 
 logger = get_logger(__name__)
 
@@ -35,6 +37,8 @@ class CpuBackend(EagerBackend):
         if plan := self._plan(model):
             return self._fused_program(model, plan)
         packer = Packer(model)
+        for mixture in mixtures(model):
+            mixture.experts = KernelExperts(mixture.experts, packer)
         packer.swap_linears()
         packer.widen_the_rest()
         if self.attention.paged:

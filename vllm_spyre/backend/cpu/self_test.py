@@ -19,12 +19,14 @@ from vllm_spyre.backend.cpu.kernels.formats import Pairs
 from vllm_spyre.backend.cpu.kernels.linear import Activation
 from vllm_spyre.backend.cpu.kernels.weights import Arena, Layer, PackedWeights, format_of
 from vllm_spyre.backend.cpu.lang.launch import Launch, Steps, run_step
-from vllm_spyre.backend.cpu.lowering.modules import PLAIN_LINEARS, PackedEmbedding
-from vllm_spyre.deployment import Deployment
+from vllm_spyre.backend.cpu.lowering.experts import KernelExperts
+from vllm_spyre.backend.cpu.lowering.modules import PLAIN_LINEARS, PackedEmbedding, Packer
+from vllm_spyre.deployment import Deployment, ExpertSpec
 from vllm_spyre.log import get_logger
 from vllm_spyre.models.loading.lora import Factors
 from vllm_spyre.models.loading.low_rank import LowRank
-from vllm_spyre.models.loading.quantized import set_weight
+from vllm_spyre.models.loading.quantized import quantize_module, set_weight
+from vllm_spyre.models.mixture import Experts, mixtures
 from vllm_spyre.shapes import BLOCK_SIZE
 
 logger = get_logger(__name__)
@@ -50,6 +52,9 @@ def failing_kernel(model: nn.Module, deployment: Deployment) -> str | None:
     if deployment.adapters:
         in_pairs = any(isinstance(format_of(layer), Pairs) for layer in layers)
         cases["adapters"] = partial(_adapters, torch.bfloat16 if in_pairs else torch.float32)
+    for mixture in mixtures(model)[:1]:
+        weight = mixture.experts.each[0].gate.weight
+        cases["experts"] = partial(_experts, getattr(weight, "dtype", torch.int8))
     cases["norms, activations and rotations"] = _rowwise
     if deployment.attention == CPU_PAGED.name:
         cases["attention"] = partial(_attention, getattr(torch, deployment.kv_dtype))
@@ -110,6 +115,24 @@ def _adapters(dtype: torch.dtype) -> Results:
     ]
     Launch(Steps(steps), ROWS, inputs={"adapter_ids": ids}).run()
     yield target, source.float() @ factors.down.T @ factors.up.T * ids[:, None]
+
+
+def _experts(dtype: torch.dtype) -> Results:
+    """`dtype` is the weights', where int8 stands for any that are quantised."""
+    spec = ExpertSpec(count=3, chosen=2, width=OUTPUTS, layers=())
+    with torch.device("meta"):
+        experts = Experts(spec, WIDTH, nn.SiLU())
+    matrices = [module for module in experts.modules() if hasattr(module, "weight")]
+    for number, module in enumerate(matrices):
+        set_weight(module, _random(*module.weight.shape).roll(number, 0) * WIDTH**-0.5)
+    source = _random(ROWS, WIDTH)
+    expected = experts(source, source)
+    for module in experts.each.modules():
+        if isinstance(module, nn.Linear):
+            quantize_module(module) if dtype == torch.int8 else module.to(dtype)
+    kernels = KernelExperts(experts, Packer(experts))
+    for rows in (1, ROWS):
+        yield kernels(source[:rows], source[:rows]), expected[:rows]
 
 
 def _rowwise() -> Results:

@@ -8,6 +8,7 @@ import hashlib
 import os
 import uuid
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -109,6 +110,8 @@ def manifest_of(
         "static_shapes": "" if is_paged else ", ".join(sorted(map(str, limits.static_shapes))),
         **{name: variables[name] for name in LIMIT_VARIABLES if name in variables},
     }
+    if deployment.model.experts:
+        programs["experts"] = asdict(deployment.model.experts)
     if deployment.model.deepstack_layers:
         programs["deepstack_layers"] = deployment.model.deepstack_layers
     if deployment.adapters:  # they are weights of the programs

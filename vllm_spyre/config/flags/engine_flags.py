@@ -5,7 +5,8 @@ _ONE_GRAPH = "the card's programs hold the whole model"
 _OWN_STEPS = "a step is one chunk or one decode batch; --max-num-batched-tokens sets the chunk"
 _OWN_CLASSES = "the plugin supplies its own scheduler, worker and models"
 _FIXED_WEIGHTS = "no known call frees or replaces weights once the card's programs are compiled"
-_NO_EXPERTS = "no served model has experts"
+_ALL_EXPERTS = "each engine holds all experts, and runs them itself"
+_ROUTES_STAY = "a call of the model returns only logits"
 _NOT_SAMPLED = "the plugin's sampler does not implement it"
 
 # Each flag that is refused when it is switched on: the feature, and why.
@@ -45,12 +46,12 @@ REFUSED = {
     "enable_trace_replay": ("Trace replay", _NOT_SAMPLED),
     "return_sampling_mask": ("The sampling mask", _NOT_SAMPLED),
     "masked_token_ids": ("Masking tokens for all requests", f"{_NOT_SAMPLED}; use logit_bias"),
-    "enable_return_routed_experts": ("Returning routed experts", _NO_EXPERTS),
-    "aux_output_config": ("Returning routed experts", _NO_EXPERTS),
-    "enable_prefill_hold": ("Holding prefills across expert-parallel ranks", _NO_EXPERTS),
-    "enable_expert_parallel": ("Expert parallel", _NO_EXPERTS),
-    "enable_eplb": ("Balancing experts", _NO_EXPERTS),
-    "enable_elastic_ep": ("Elastic expert parallel", _NO_EXPERTS),
+    "enable_return_routed_experts": ("Returning routed experts", _ROUTES_STAY),
+    "aux_output_config": ("Returning routed experts", _ROUTES_STAY),
+    "enable_prefill_hold": ("Holding prefills across expert-parallel ranks", _ALL_EXPERTS),
+    "enable_expert_parallel": ("Expert parallel", f"{_ALL_EXPERTS}; use --tensor-parallel-size"),
+    "enable_eplb": ("Balancing experts", _ALL_EXPERTS),
+    "enable_elastic_ep": ("Elastic expert parallel", _ALL_EXPERTS),
     "enable_extensible_kv_cache": ("A KV cache that grows", "its size is compiled in"),
     "checkpoint_prepare_on_startup": ("Preparing a process checkpoint", _FIXED_WEIGHTS),
 }
@@ -118,7 +119,7 @@ _BY_REASON = {
         mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin skip_mm_profiling
         mm_processor_device mm_ipc_gpu_memory_gb mm_device_do_normalize video_pruning_rate
         video_pruning_method mm_encoder_fp8_scale_save_every_wrap""",
-    _NO_EXPERTS: """
+    _ALL_EXPERTS: """
         enable_ep_weight_filter moe_backend all2all_backend all2all_timeout_seconds
         elastic_ep_max_dp_size eplb_config expert_placement_strategy dp_sync_interval
         enable_fault_tolerance fault_tolerance_config""",

@@ -83,7 +83,13 @@ def _kv_width(placement: Placement) -> int:
 def _activations(placement: Placement, tokens: int) -> int:
     model = placement.model
     sharded = 3 * model.intermediate_size + 8 * model.heads * placement.head_size
-    return tokens * (6 * model.hidden_size + sharded // placement.tensor_parallel) * FLOAT
+    whole = 6 * model.hidden_size
+    if experts := model.experts:
+        computed = experts.count if placement.masks_experts else experts.chosen
+        sharded += 3 * computed * experts.width
+        if not placement.masks_experts:  # a token is copied to each of its experts, and back
+            whole += 2 * experts.chosen * model.hidden_size
+    return tokens * (whole + sharded // placement.tensor_parallel) * FLOAT
 
 
 def _logits(placement: Placement, kept_rows: int, call_rows: int) -> int:

@@ -11,7 +11,16 @@ from vllm_spyre.config.limits.profiles import (
     continuous_entries,
     static_entries,
 )
-from vllm_spyre.deployment import FP8, NARROW_HEAD, WIDE_HEAD, Deployment, Evidence, Mode, Placement
+from vllm_spyre.deployment import (
+    FP8,
+    NARROW_HEAD,
+    WIDE_HEAD,
+    Deployment,
+    Evidence,
+    Mode,
+    ModelSpec,
+    Placement,
+)
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.shapes import Limits, PagedLimits, ShapeLimits, pick_shape
 
@@ -101,6 +110,8 @@ def _graphs(placement: Placement, limits: Limits) -> Iterator[str]:
         yield f"The card's compiler has refused heads of 64, as these are. If it does here: {fix}."
     elif placement.head_size != WIDE_HEAD:
         yield f"IBM lists no decoder with heads of {placement.head_size}, only of {WIDE_HEAD}."
+    if placement.masks_experts:
+        yield f"Under VLLM_SPYRE_MASKED_EXPERTS, {masking_cost(model)}. {unproven}"
     if placement.refuses_images:
         yield "Only text is served: the card has no attention in both directions, for its images."
     if placement.adapters:
@@ -112,6 +123,15 @@ def _graphs(placement: Placement, limits: Limits) -> Iterator[str]:
         yield f"A context over {model.sliding_window} takes Granite SWA's attention. {unproven}"
     if (placement.kv_dtype == FP8) != model.fp8_weights:
         yield f"--kv-cache-dtype gives the KV cache another format than the weights. {unproven}"
+
+
+def masking_cost(model: ModelSpec) -> str:
+    assert model.experts
+    used = model.parameters - model.experts.unused_parameters(model.hidden_size)
+    return (
+        f"each token passes through all {model.experts.count} experts in place of "
+        f"{model.experts.chosen}, which is {model.parameters / used:.1f} times the arithmetic"
+    )
 
 
 def _batching(limits: PagedLimits) -> Iterator[str]:

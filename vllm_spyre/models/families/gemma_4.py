@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from vllm_spyre.deployment import LayerCache, ModelSpec
+from vllm_spyre.deployment import ExpertSpec, LayerCache, ModelSpec
 from vllm_spyre.models.decoder import (
     ATTENTION_NORM,
     ATTENTION_OUTPUT,
@@ -21,10 +21,10 @@ from vllm_spyre.models.decoder import (
     QUERY,
     UP,
     VALUE,
-    Decoder,
     Dimensions,
     Weight,
 )
+from vllm_spyre.models.experts import WithExperts
 from vllm_spyre.models.vision import Agreements, VisionModel
 
 WINDOWED, GLOBAL = "sliding_attention", "full_attention"
@@ -44,11 +44,14 @@ class Layer:
     has_values: bool  # if not, its keys' projection gives them too
 
 
-class Gemma4Text(Decoder):
+class Gemma4Text(WithExperts):
     model_type = "gemma4_text"
     architectures = ("Gemma4ForCausalLM",)
     layer_prefix = "model.layers"
     has_sinks = True  # of no weight: the card has windows only in its attention with sinks
+    router_module = "router.proj"
+    experts_module = "experts"
+    publishes_stacks = True
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -76,6 +79,14 @@ class Gemma4Text(Decoder):
         """The largest of any layer."""
         sizes = (vars(layer.size).values() for layer in self.layers)
         return Dimensions(*map(max, zip(*sizes, strict=True)))
+
+    @property
+    def experts(self) -> ExpertSpec | None:
+        config = self.config
+        if not config.enable_moe_block:
+            return None
+        sizes = config.num_experts, config.top_k_experts, config.moe_intermediate_size
+        return ExpertSpec(*sizes, tuple(range(config.num_hidden_layers)), has_gains=True)
 
     @property
     def activation(self) -> str:
@@ -117,6 +128,16 @@ class Gemma4Text(Decoder):
             MLP_NORM: Weight("pre_feedforward_layernorm", (hidden,)),
             "ff_output_ln": Weight("post_feedforward_layernorm", (hidden,)),
         }
+        if self.experts:
+            weights |= self.expert_weights("sparse.mixture") | {
+                "sparse": Weight("router", (hidden,), kind="scale"),
+                "sparse.mixture.experts": Weight(
+                    "router", (self.experts.count,), kind="per_expert_scale"
+                ),
+                "sparse.dense_output_ln": Weight("post_feedforward_layernorm_1", (hidden,)),
+                "sparse.ln": Weight("pre_feedforward_layernorm_2", (hidden,)),
+                "sparse.output_ln": Weight("post_feedforward_layernorm_2", (hidden,)),
+            }
         if width := self.config.hidden_size_per_layer_input:
             weights |= {
                 "input_gate.gate": Weight("per_layer_input_gate", (width, hidden)),

@@ -23,8 +23,9 @@ from vllm_spyre.models.loading.kv_range import fit_kv_range
 from vllm_spyre.models.loading.lora import Factors
 from vllm_spyre.models.loading.quantized import cut, quantize_module, set_weight
 from vllm_spyre.models.loading.skeleton import build_skeleton, use_fp8_linears
-from vllm_spyre.models.loading.weights import Weights
+from vllm_spyre.models.loading.weights import ModuleWeights, Weights
 from vllm_spyre.models.loading.windows import apply_windows
+from vllm_spyre.models.mixture import MaskedExperts, mixtures
 
 
 def load_decoder(
@@ -52,6 +53,8 @@ def load_decoder(
             continue
         source = decoder.weights[name]
         stored = weights.read(source.module)
+        if source.kind != "weight":  # its module's other tensors may belong to other modules here
+            stored = ModuleWeights({source.kind: stored.tensors[source.kind]})
         if packs and stored.scheme:
             for kind in ("weight", "weight_scale"):
                 _check_finite(f"{source.module}.{kind}", stored.tensors[kind])
@@ -78,6 +81,8 @@ def load_decoder(
     if deployment.model.outgrows_window(limits.max_model_len) and not decoder.has_sinks:
         apply_windows(model, decoder.windows, getattr(torch, deployment.dtype))
     apply_deepstack(model, deployment.model.deepstack_layers)
+    for mixture in mixtures(model) if deployment.masks_experts else ():
+        mixture.experts = MaskedExperts(mixture.experts)
     fit_kv_range(model, deployment)
     loaded: nn.Module = model.eval()
     return loaded

@@ -12,6 +12,7 @@ from vllm_spyre.deployment import WeightFormat
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.models.decoder import EMBEDDING, HEAD, Decoder
 from vllm_spyre.models.loading.checkpoint import Checkpoint, published_name, some
+from vllm_spyre.models.loading.stacks import STACK
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 PEFT_PREFIX = "base_model.model."
@@ -152,7 +153,9 @@ class Adapter:
     def read(self, dtype: str) -> dict[str, Factors]:
         """Each module's factors in fp32, for --enable-lora. They must also be finite in `dtype`."""
         if others := self._pairs.keys() - adaptable(self._decoder):
-            raise self._only_merged(f"it adapts {some(others)}")
+            routed = {weight.module for weight in self._decoder.weights.values() if weight.routed}
+            what = "experts or their router, in " if others & routed else ""
+            raise self._only_merged(f"it adapts {what}{some(others)}")
         factors = {module: self._factors(module) for module in self._pairs}
         largest = torch.finfo(getattr(torch, dtype)).max
         for module, pair in factors.items():
@@ -216,7 +219,8 @@ class Adapter:
     def _own(self, name: str) -> str:
         """A stored name, as the decoder's checkpoint has it."""
         prefix = self._decoder.key_prefix
-        return published_name(f"{name}.").removeprefix(prefix)[:-1] if prefix else name
+        name = published_name(f"{name}.").removeprefix(prefix)[:-1] if prefix else name
+        return self._decoder.usual_key(name)
 
     def _targets(self, module: str) -> bool:
         if len(self._shapes.get(f"{module}.weight", ())) != 2:
@@ -234,6 +238,8 @@ class Adapter:
             elif (own := self._own(name.replace(".base_layer.", "."))) in self._shapes:
                 if self._targets(own.rpartition(".")[0]) == (".base_layer." in name):
                     self._whole[own] = key
+            elif STACK.fullmatch(own):
+                raise self._config.refusal(f"it replaces the experts' weights ({name})")
             elif self._in_tower(name) and ".lora_" not in name:
                 tower.append(name)
         unfit: list[str] = []

@@ -31,7 +31,9 @@ def build_skeleton(
         for layer in model.base_model.layers:
             layer.attn.scale_factor = decoder.attention_scale(head_size)
             if group is not None and group.size() > 1:
-                layer.ff_sub_layer.hidden_dim += ROUNDING_MARGIN
+                for mlp in layer.modules():
+                    if hasattr(mlp, "hidden_dim"):
+                        mlp.hidden_dim += ROUNDING_MARGIN
                 apply_tp(layer, group)
     for name, weight in decoder.weights.items():
         if not weight.bias and hasattr(module := model.get_submodule(name), "bias"):

@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 
 from vllm_spyre.models.decoder import EMBEDDING, HEAD, Decoder, Shapes
+from vllm_spyre.models.experts import WithExperts
 from vllm_spyre.models.loading.checkpoint import Checkpoint
 from vllm_spyre.models.loading.compressed import (
     check_is_plain,
@@ -19,6 +20,7 @@ from vllm_spyre.models.loading.compressed import (
 )
 from vllm_spyre.models.loading.lora import Adapter, check_adapter_base
 from vllm_spyre.models.loading.quantized import scaled
+from vllm_spyre.models.loading.stacks import UnstackedCheckpoint
 from vllm_spyre.models.quantization import Scheme
 
 # Buffers that older transformers saved.
@@ -61,7 +63,11 @@ def open_weights(decoder: Decoder, folder: Path | None, adapter: Path | None = N
 class StoredWeights:
     def __init__(self, decoder: Decoder, folder: Path, adapter: Path | None = None) -> None:
         self.decoder = decoder
-        self._checkpoint = checkpoint = Checkpoint(folder, decoder.key_prefix)
+        self._checkpoint = checkpoint = (
+            UnstackedCheckpoint(folder, decoder)
+            if isinstance(decoder, WithExperts)
+            else Checkpoint(folder, decoder.key_prefix)
+        )
         self._adapter: Adapter | None = None
         self._aliases: dict[str, str] = {}
         shapes = decoder.stored_shapes

@@ -10,10 +10,12 @@ from torch import fx, nn
 from vllm_spyre.backend.cpu.kernels import attention, kv_cache, rowwise
 from vllm_spyre.backend.cpu.kernels.linear import Activation
 from vllm_spyre.backend.cpu.kernels.weights import format_of
+from vllm_spyre.backend.cpu.lowering.experts import plan_experts
 from vllm_spyre.backend.cpu.lowering.modules import PLAIN_LINEARS
 from vllm_spyre.backend.cpu.lowering.plan import Cache, Columns, Layers, NoKernelError, Plan
 from vllm_spyre.backend.cpu.processor import processor
 from vllm_spyre.models.loading.deepstack import add_features
+from vllm_spyre.models.mixture import Experts
 
 
 class Fusion(Plan):
@@ -42,6 +44,13 @@ class Fusion(Plan):
             self.embedded = self._new(node, target.embedding_dim)
         elif type(target) in PLAIN_LINEARS:
             self._linear(node, arguments[0])
+        elif type(target) is Experts:
+            node, addend = self._absorb_residual(node)  # a shared expert's result, if there is one
+            node, scale = self._absorb_scale(node)
+            node, residual = self._absorb_residual(node)
+            source, for_router = arguments
+            mixed = self._new(node, source.width)
+            plan_experts(self, target, source, for_router, mixed, addend, scale, residual)
         elif _is_rms_norm(target):
             weight, size = target.weight.detach().float(), target.normalized_shape
             self._rowwise(rowwise.rms_norm, node, *arguments, weight, size, target.eps)

@@ -12,6 +12,7 @@ from torch import fx, nn
 from vllm_spyre.backend.cpu.kernels import attention, kv_cache, rowwise
 from vllm_spyre.backend.cpu.lowering.modules import PLAIN_LINEARS
 from vllm_spyre.backend.cpu.lowering.plan import NoKernelError
+from vllm_spyre.models.mixture import Experts
 
 _ROWS, _TOKENS = object(), object()
 
@@ -78,7 +79,7 @@ class _Tracer(fx.Tracer):
         return _Matrix(node, self)
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        ours = type(module) in (LayerNormParameterized, *PLAIN_LINEARS)
+        ours = type(module) in (LayerNormParameterized, Experts, *PLAIN_LINEARS)
         return ours or super().is_leaf_module(module, name)
 
     def getattr(self, name: str, value: Any, proxies: dict[str, Any]) -> Any:

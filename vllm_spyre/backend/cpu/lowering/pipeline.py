@@ -12,9 +12,18 @@ from vllm_spyre.backend.cpu.kernels import kv_cache
 from vllm_spyre.backend.cpu.kernels.adapters import PackedAdapters
 from vllm_spyre.backend.cpu.kernels.linear import Activation, row_stride
 from vllm_spyre.backend.cpu.lang.launch import Launch, Steps, Team
+from vllm_spyre.backend.cpu.lowering.experts import pack
 from vllm_spyre.backend.cpu.lowering.fusion import Fusion
 from vllm_spyre.backend.cpu.lowering.modules import Packer
-from vllm_spyre.backend.cpu.lowering.plan import Adapters, Buffer, Cache, Columns, Layers, Plan
+from vllm_spyre.backend.cpu.lowering.plan import (
+    Adapters,
+    Buffer,
+    Cache,
+    Columns,
+    Layers,
+    Plan,
+    Stack,
+)
 from vllm_spyre.backend.inputs import PagedInputs
 from vllm_spyre.backend.program import Resources
 from vllm_spyre.backend.workspace import Workspace
@@ -44,8 +53,8 @@ class BoundPlan:
         def resolve(argument: Any) -> Any:
             if isinstance(argument, Adapters):
                 return pack_adapters(argument)
-            if isinstance(argument, Layers):
-                return packer.pack(argument.modules, argument.activation)
+            if isinstance(argument, Layers | Stack):
+                return pack(packer, argument)
             if isinstance(argument, Columns):
                 return buffers[argument.buffer].narrow(1, argument.start, argument.width)
             return caches[argument.index] if isinstance(argument, Cache) else argument

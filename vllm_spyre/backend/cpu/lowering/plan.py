@@ -53,6 +53,13 @@ class Layers:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """The same layers of every expert."""
+
+    each: tuple[Layers, ...]
+
+
+@dataclass(frozen=True)
 class Adapters:
     """The LoRA slots of some layers."""
 
