@@ -153,12 +153,12 @@ def _refuse_unserved(config: VllmConfig) -> None:
 
 
 def _keep_engines_apart(config: VllmConfig) -> None:
-    """vLLM steps data-parallel engines together if it sees experts, which it takes them to share."""
+    """If vLLM sees experts, it has data-parallel engines share them, and step together."""
     parallel = config.parallel_config
     if parallel.data_parallel_size > 1 and parallel.data_parallel_external_lb:
         raise ConfigError(
             "--data-parallel-external-lb and --data-parallel-rank are for engines that share their "
-            "experts, and here each holds all. Start separate servers, with no --data-parallel flag."
+            "experts, and here each holds all. Start separate servers, without those flags."
         )
     config.model_config.model_arch_config.num_experts = 0
     parallel.is_moe_model = False
