@@ -75,11 +75,10 @@ def test_the_pad_id_is_always_a_token(stated, used):
     ("fields", "message"),
     [
         ({"model_type": "gemma2"}, "'gemma2'.* For text generation, ibm-granite/granite-4.0-350m"),
-        ({"model_type": "phimoe"}, "cannot run its experts. For text generation"),
+        ({"model_type": "phimoe"}, "'phimoe'.* For text generation"),
         ({"model_type": "bamba"}, "cannot run its Mamba layers. For text generation"),
         ({"model_type": "granite_swa", "layer_rope_theta": [1e4, 0]}, "layer_rope_theta"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering"),
-        ({**DENSE_GRANITE_4, "num_local_experts": 4}, "4 experts.* For text generation"),
         ({**DENSE_GRANITE_4, "layer_types": ["mamba", "attention"]}, "Mamba"),
         ({**DENSE_GRANITE_4, "position_embedding_type": "nope"}, "'nope'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),

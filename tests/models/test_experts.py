@@ -1,6 +1,7 @@
 """Mixtures of experts against transformers: each family, each field, and each way to store them."""
 
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -63,17 +64,17 @@ def errors(folder, *setup, reference=None, **fields):
     return (actual - torch.stack(expected)).abs()
 
 
+def setups(family):
+    """Two whole engines cover the rest of what CI runs, in tests/e2e."""
+    usual = [("eager", "static"), *[("cpu", "continuous")] * (family in ("mixtral", "gemma_4"))]
+    for setup in product(("eager", "cpu", "emulator"), ("continuous", "static")):
+        yield pytest.param(family, *setup, marks=() if setup in usual else large)
+
+
 @pytest.mark.parametrize(
-    ("backend", "mode"),
-    [
-        ("eager", "static"),
-        ("cpu", "continuous"),
-        pytest.param("cpu", "static", marks=large),
-        pytest.param("emulator", "continuous", marks=large),
-        pytest.param("emulator", "static", marks=large),
-    ],
+    ("family", "backend", "mode"),
+    [setup for family in (*EXPERT_FAMILIES, "gemma_4") for setup in setups(family)],
 )
-@pytest.mark.parametrize("family", [*EXPERT_FAMILIES, "gemma_4"])
 def test_family(saved, tmp_path, family, backend, mode, log):
     if family == "gemma_4":
         folder = save_gemma_text(tmp_path, **WITH_EXPERTS)
