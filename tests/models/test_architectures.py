@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from harness.tiny_models import DECODER_DEFAULTS, DENSE_GRANITE_4, FAMILIES
+from harness.tiny_models import DECODER_DEFAULTS, DENSE_GRANITE_4, EXPERT_FAMILIES, FAMILIES
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.models import registry
 from vllm_spyre.models.decoder import Decoder
@@ -38,7 +38,8 @@ def test_granite_8b():
 
 def test_every_decoder_family_has_a_row():
     decoders = {name for name, family in registry.FAMILIES.items() if issubclass(family, Decoder)}
-    assert {row.get("model_type", "llama") for row in FAMILIES.values()} == decoders
+    rows = *FAMILIES.values(), *EXPERT_FAMILIES.values()
+    assert {row.get("model_type", "llama") for row in rows} == decoders
 
 
 @pytest.mark.parametrize("family", FAMILIES)
