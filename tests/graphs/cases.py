@@ -80,6 +80,7 @@ CASES = {
         tie_word_embeddings=True,
     ),
     "granite_fp8": granite_fp8,
+    "granite_moe": partial(decoder, model_type="granitemoe", **GRANITE),
     "granite_swa": granite_swa,
     "granite_with_adapters": granite,
     "llama": decoder,
@@ -110,6 +111,8 @@ def flags_of(case, model):
 def variables_of(case):
     if case == "granite_heads_of_64":  # as IBM's plugin leaves them
         return {"VLLM_SPYRE_WIDEN_HEADS": "0"}
+    if case == "granite_moe":
+        return {"VLLM_SPYRE_MASKED_EXPERTS": "1"}
     return SHAPE if case in ENCODERS else {}
 
 

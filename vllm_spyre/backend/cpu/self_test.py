@@ -122,14 +122,16 @@ def _experts(dtype: torch.dtype) -> Results:
     spec = ExpertSpec(count=3, chosen=2, width=OUTPUTS, layers=())
     with torch.device("meta"):
         experts = Experts(spec, WIDTH, nn.SiLU())
-    matrices = [module for module in experts.modules() if hasattr(module, "weight")]
+    matrices: Any = [module for module in experts.modules() if hasattr(module, "weight")]
     for number, module in enumerate(matrices):
         set_weight(module, _random(*module.weight.shape).roll(number, 0) * WIDTH**-0.5)
     source = _random(ROWS, WIDTH)
     expected = experts(source, source)
-    for module in experts.each.modules():
-        if isinstance(module, nn.Linear):
-            quantize_module(module) if dtype == torch.int8 else module.to(dtype)
+    for layer in (layer for expert in experts.each for layer in expert.children()):
+        if dtype == torch.int8:
+            quantize_module(layer)
+        else:
+            layer.to(dtype)
     kernels = KernelExperts(experts, Packer(experts))
     for rows in (1, ROWS):
         yield kernels(source[:rows], source[:rows]), expected[:rows]

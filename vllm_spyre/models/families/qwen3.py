@@ -1,6 +1,6 @@
 """Qwen3: Llama with a norm over each head of the queries and the keys."""
 
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from vllm_spyre.models.decoder import Weight
 from vllm_spyre.models.families.llama import Llama, rotary_pairs
@@ -11,7 +11,7 @@ class Qwen3(Llama):
     architectures = ("Qwen3ForCausalLM",)
     can_widen_heads = False  # the zeros would change each head's norm
     mlp_bias = False
-    windowed_layers = "by type"
+    windowed_layers: ClassVar[Literal["none", "all", "by type"]] = "by type"
 
     def layer_weights(self) -> dict[str, Weight]:
         head = self.size.head_size

@@ -40,8 +40,7 @@ def plan_experts(
 
     router = nn.Linear(experts.hidden, spec.count, bias=False, device="meta")
     set_weight(router, experts.router.weight.float())
-    gains = experts.per_expert_scale
-    gains = None if gains is None else gains.detach().float()
+    gains = None if experts.per_expert_scale is None else experts.per_expert_scale.detach().float()
     scores, shares = Columns.new(spec.count), Columns.new(chosen)
     choices, places = (Columns.new(chosen, torch.int64) for _ in range(2))
     bands = Columns.new(1 + chosen * kernels.BAND_WORDS, torch.int64)
