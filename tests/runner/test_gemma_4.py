@@ -19,7 +19,7 @@ from harness.engines import (
     scheduler_of,
     worker_of,
 )
-from harness.gemma import LARGE_KIND, MARKS, SMALL_KIND, save_gemma
+from harness.gemma import LARGE_KIND, MARKS, SMALL_KIND, WITH_EXPERTS, save_gemma
 from harness.server import serve
 from harness.vision import IMAGE, IMAGE_ID, assert_greedy, chat, picture, save_decoder_adapter
 
@@ -225,3 +225,9 @@ def test_a_server_with_two_ranks(request, tmp_path, model, backend):
         logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
         assert_greedy(model, parts, prompt, choice["token_ids"], logprobs, 0.02, adapter)
     assert refusal.status_code == 400 and "video" in refusal.text
+
+
+@pytest.mark.large
+def test_an_image_through_experts(tmp_path):
+    llm = make_llm(save_gemma(tmp_path, **WITH_EXPERTS), "cpu", dtype="float32", **LIMITS)
+    assert len(chunks_of(llm, [at(121), image(), "?"])) > 1
