@@ -13,6 +13,11 @@ def summarise(deployment: Deployment) -> str:
         lines.append(f"attention: {deployment.attention}, with a {deployment.kv_dtype} KV cache")
     if deployment.mode.is_paged and any(deployment.limits.groups.windows):
         lines.append(f"windows: {_windows(deployment)}")
+    if experts := deployment.model.experts:
+        computed = "all, under a mask" if deployment.masks_experts else "only those"
+        lines.append(
+            f"experts: a token chooses {experts.chosen} of {experts.count}, and computes {computed}"
+        )
     if merged := deployment.settings.lora_adapter:
         lines.append(f"merged adapter: {merged}")
     if adapters := deployment.adapters:
