@@ -1,10 +1,13 @@
 """Sliding windows through whole engines, where blocks are shared, lost and rewritten."""
 
+from collections import Counter
 from unittest import mock
 
 import pytest
 import torch
+from vllm.distributed.kv_events import BlockStored
 from vllm.lora.request import LoRARequest
+from vllm.v1.core.kv_cache_utils import get_block_hash, get_group_id, maybe_convert_block_hash
 
 from harness.adapters import activated, assert_scores_match_peft, invoking, save_adapter
 from harness.engines import (
@@ -124,6 +127,22 @@ def test_an_activated_lora_shares_the_last_window(gemma, tmp_path):
     (reply,) = output.outputs
     logprobs = [step[t].logprob for step, t in zip(reply.logprobs, reply.token_ids, strict=True)]
     assert_scores_match_peft(model, adapter, prompt, list(reply.token_ids), logprobs)
+
+
+def test_events_add_up_to_each_groups_cache(gemma):
+    scheduler, copies = scheduler_of(gemma), Counter()
+    pool = scheduler.kv_cache_manager.block_pool
+    with (
+        mock.patch.object(pool, "enable_kv_cache_events", True),
+        mock.patch.object(scheduler.kv_event_publisher, "publish") as publish,
+    ):
+        hit_of(gemma, random_tokens(900))
+    for event in (event for call in publish.call_args_list for event in call.args[0].events):
+        change = copies.update if isinstance(event, BlockStored) else copies.subtract
+        change((event.group_idx, block) for block in event.block_hashes)
+    keys = [block.block_hash for block in pool.blocks if block.block_hash]
+    cached = ((get_group_id(key), maybe_convert_block_hash(get_block_hash(key))) for key in keys)
+    assert copies == Counter(cached) and 0 in copies.values()
 
 
 @pytest.mark.large
