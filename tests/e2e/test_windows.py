@@ -149,7 +149,7 @@ def test_events_add_up_to_each_groups_cache(gemma):
 def test_two_ranks_and_a_windowed_draft_model(tmp_path):
     model, prompt = save_gemma_text(tmp_path, **LARGE_KIND), random_tokens(900)
     flags = ["-tp", 2, "--max-model-len", 1024, "--max-num-batched-tokens", 128]
-    flags += ["--dtype", "float32", "--max-num-seqs", 4, "--num-gpu-blocks-override", 9]
+    flags += ["--dtype", "float32", "--max-num-seqs", 4, "--num-gpu-blocks-override", 12]
     flags += ["--spec-method", "draft_model", "--spec-model", model, "--spec-tokens", 2]
     with serve(model, *flags, backend="cpu") as server:
         body = {"max_tokens": 80, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
