@@ -41,7 +41,7 @@ def counters(llm):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "emulator"])
-def test_prefix_hits_preemption_drafts_and_adapters(granite, tmp_path, backend):
+def test_prefix_hits_preemption_drafts_and_adapters(granite, tmp_path, backend, log):
     paths = {"tuned": save_adapter(granite, tmp_path, target_modules=["v_proj", "output_linear"])}
     flags = {
         "num_gpu_blocks_override": 16,
@@ -51,6 +51,7 @@ def test_prefix_hits_preemption_drafts_and_adapters(granite, tmp_path, backend):
         "disable_log_stats": False,
     }
     llm = make_llm(granite, backend, MASKED, **SMALL, **flags, **EXACT[backend])
+    assert "module by module" not in log.text and "self-test" not in log.text
     shared = random_tokens(270, below=8)
     outputs = generate(llm, [shared]) + generate(llm, [[*shared[:200], 9, 9], [*shared, 9]])
     assert all(output.num_cached_tokens for output in outputs[1:])

@@ -66,7 +66,7 @@ def errors(folder, *setup, reference=None, **fields):
 
 def setups(family):
     """Two whole engines cover the rest of what CI runs, in tests/e2e."""
-    usual = [("eager", "static"), *[("cpu", "continuous")] * (family in ("mixtral", "gemma_4"))]
+    usual = [("eager", "static"), *[("cpu", "continuous")] * (family == "gemma_4")]
     for setup in product(("eager", "cpu", "emulator"), ("continuous", "static")):
         yield pytest.param(family, *setup, marks=() if setup in usual else large)
 
