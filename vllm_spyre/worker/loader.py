@@ -51,7 +51,8 @@ def _continuous(config: VllmConfig, backend: Backend) -> Loaded:
     adapters = AdapterTable(model, decoder, deployment) if deployment.adapters else None
     if not deployment.model.takes_images:
         return ContinuousRunner(choice, PagedDecoder(model, backend), backend, adapters), model
-    queue = None
+    # Before the tower, since its self-test may choose plainer kernels, with another layout.
+    paged, queue = VisionDecoder(model, backend), None
     needs_tower = model_config.supports_multimodal_inputs and not deployment.refuses_images
     if choice.sampler and needs_tower:  # on the first rank alone
         family = vision_model_of(model_config.hf_config)
@@ -59,7 +60,7 @@ def _continuous(config: VllmConfig, backend: Backend) -> Loaded:
             family, download.weights_folder(config), partial(speed_up_tower, deployment)
         )
         queue = ImageQueue(tower, backend.activation_dtype, envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)
-    return VisionRunner(choice, VisionDecoder(model, backend), backend, adapters, queue), model
+    return VisionRunner(choice, paged, backend, adapters, queue), model
 
 
 def _static(config: VllmConfig, backend: Backend) -> Loaded:

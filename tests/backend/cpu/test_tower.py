@@ -10,8 +10,10 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from harness.engines import SMALL, make_llm
+from harness.gemma import SMALL_KIND, save_gemma
 from harness.vision import picture
-from tests.support.kernels import needs_kernels
+from tests.support.kernels import needs_kernels, on_processor
 from vllm_spyre.backend.cpu.processor import processor
 from vllm_spyre.backend.registry import BACKENDS, speed_up_tower
 from vllm_spyre.models.registry import vision_model_of
@@ -38,7 +40,11 @@ def features(tower, folder):
     inputs = images(images=[picture(50, 37)], return_tensors="pt")
     if "pixel_attention_mask" in inputs:
         inputs["pixel_attention_mask"][..., 20:, :] = 0  # as if its tiles were padded
-    return tower.get_image_features(**inputs).pooler_output[0]
+    inputs.pop("num_soft_tokens_per_image", None)
+    output = tower.get_image_features(**inputs)
+    if levels := getattr(output, "deepstack_features", None):
+        return torch.cat([each for _, (each,) in levels])
+    return output.pooler_output[0]
 
 
 def error_of(folder, plain, **options):
@@ -60,6 +66,42 @@ def error_of(folder, plain, **options):
 def test_a_tower_matches_transformers(request, model, vision):
     folder = request.getfixturevalue(model)
     assert 0 < error_of(folder, tower_of(folder, **vision)) < 1e-5
+
+
+@pytest.fixture(scope="module")
+def gemma_4(tmp_path_factory):
+    return save_gemma(tmp_path_factory.mktemp("gemma"), **SMALL_KIND)
+
+
+@pytest.mark.parametrize(
+    ("model", "vision"),
+    [("granite_vision_4", {}), ("gemma_4", {}), ("gemma_4", {"num_key_value_heads": 1})],
+)
+def test_a_tower_that_leaves_some_attention_to_pytorch(request, model, vision):
+    """That of Q-Formers, and that of heads which share their keys."""
+    folder = request.getfixturevalue(model)
+    tower = tower_of(folder, **vision)
+    expected = features(tower, folder)
+    speed_up_tower(deployment(), tower)
+    assert "PackedLinear" in str(tower)
+    assert (features(tower, folder) - expected).norm() / expected.norm() < 1e-5
+
+
+def test_a_tower_is_packed_for_the_processor_that_the_decoder_falls_back_to(docling):
+    """On Arm, the plainer kernels read weights in another layout."""
+    if not (plainer := processor().plainer()):
+        pytest.skip("this processor has no special instructions to go without")
+    packed_for = []
+    with (
+        on_processor(processor()),
+        mock.patch("vllm_spyre.backend.cpu.backend.failing_kernel", side_effect=["a test"] * 2),
+        mock.patch(
+            "vllm_spyre.backend.cpu.lowering.tower.put_on_kernels",
+            lambda *_, **__: packed_for.append(processor()),
+        ),
+    ):
+        make_llm(docling, "cpu", **SMALL)
+    assert packed_for == [plainer]
 
 
 def test_bf16_weights_get_bf16_products_unless_float32_is_asked_for(docling):

@@ -89,7 +89,9 @@ class KernelAttention:
         # The kernel shows every query the same keys, so it serves only a mask that hides padding.
         hides_padding = mask is None or torch.equal(mask, mask[:, :1, :1].expand_as(mask))
         if not hides_padding or key.shape != query.shape:
-            return sdpa_attention_forward(module, query, key, value, mask, 0.0, scaling, **options)
+            return sdpa_attention_forward(
+                module, query, key, value, mask, scaling=scaling, **options
+            )
         results = []
         for index, (queries, keys, values) in enumerate(zip(query, key, value, strict=True)):
             if mask is not None:
