@@ -164,6 +164,15 @@ def test_narrow_weights_on_the_cpu(saved, weights):
     assert errors(folder, "cpu", **fields).median() < 0.02
 
 
+@pytest.mark.parametrize(
+    ("stored", "dtype"), [(torch.bfloat16, "bfloat16"), (torch.float32, "float16")]
+)
+def test_gains_take_the_type_of_the_weights(tmp_path, stored, dtype):
+    folder = save_gemma_text(tmp_path, **WITH_EXPERTS)
+    rewrite_weights(folder, lambda weights: {key: w.to(stored) for key, w in weights.items()})
+    assert errors(folder, dtype=dtype).median() < 0.05
+
+
 def test_an_expert_that_is_not_chosen_cannot_overflow():
     experts = Experts(ExpertSpec(2, 1, 1, ()), 1, torch.nn.ReLU()).half().requires_grad_(False)
     experts.router.weight.copy_(torch.tensor([[1], [-1]]))

@@ -110,7 +110,7 @@ def fit_factors(
 
 
 def _dtype_of(kind: str, tensor: torch.Tensor, is_fp8: bool, plain: torch.dtype) -> torch.dtype:
-    if kind.endswith("_scale"):  # as stored, but the card takes no bfloat16
+    if kind in ("weight_scale", "input_scale"):  # as stored, but the card takes no bfloat16
         return torch.float16 if tensor.dtype == torch.bfloat16 else tensor.dtype
     return torch.float8_e4m3fn if is_fp8 and kind == "weight" else plain
 
