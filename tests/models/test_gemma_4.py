@@ -146,3 +146,10 @@ def test_what_is_not_implemented_is_refused(fields, words):
     config = transformers.Gemma4TextConfig(**{**TEXT, **SMALL_KIND, **fields})
     with pytest.raises(ConfigError, match=words):
         describe_model(config)
+
+
+def test_a_tower_that_does_not_state_the_tokens_of_an_image_is_refused():
+    """transformers has no default for that field, and vLLM's processor reads it."""
+    config = transformers.Gemma4Config(text_config={**TEXT, **SMALL_KIND}, vision_config={})
+    with pytest.raises(ConfigError, match="no default_output_length"):
+        describe_model(config)

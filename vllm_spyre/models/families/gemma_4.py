@@ -48,7 +48,7 @@ class Gemma4Text(WithExperts):
     model_type = "gemma4_text"
     architectures = ("Gemma4ForCausalLM",)
     layer_prefix = "model.layers"
-    has_sinks = True  # of no weight: the card has windows only in its attention with sinks
+    has_sinks = True  # they weigh nothing, but the card has windows only in attention with sinks
     router_module = "router.proj"
     experts_module = "experts"
     publishes_stacks = True
@@ -266,6 +266,11 @@ class Gemma4(VisionModel):
     def objections(self) -> Iterator[str]:
         if self.config.vision_config is None:
             yield "it has no vision_config, so save its language model as a Gemma4ForCausalLM"
+        elif not hasattr(self.config.vision_config, "default_output_length"):
+            yield (
+                "its vision_config has no default_output_length, so set that to its processor's "
+                "max_soft_tokens"
+            )
         else:
             yield from super().objections()
 
