@@ -7,13 +7,14 @@ import pytest
 import torch
 import transformers
 
-from harness.decoders import deployment_for, last_logprobs, start_decoder
+from harness.decoders import deployment_for, last_logprobs, load_model, start_decoder
 from harness.gemma import GLOBAL, LARGE_KIND, SMALL_KIND, TEXT, WINDOWED, save_gemma_text
 from harness.reference import random_tokens, reference_logprobs
 from harness.vision import rewrite_weights
 from vllm_spyre.backend.registry import create_backend
 from vllm_spyre.deployment import FP8
 from vllm_spyre.errors import ConfigError
+from vllm_spyre.models.loading.quantized import QuantizedMatrix
 from vllm_spyre.models.registry import describe_model
 from vllm_spyre.settings import Settings
 
@@ -94,6 +95,14 @@ def test_the_kernels_take_the_published_heads(tmp_path, fields, tolerance):
     heads = {"head_dim": 256, "global_head_dim": 512, "initializer_range": 0.05}
     folder = save_gemma_text(tmp_path, **SMALL_KIND | {"hidden_size_per_layer_input": 32}, **heads)
     assert_matches_transformers(folder, "cpu", tolerance=tolerance, **fields)
+
+
+def test_int8_rounds_the_embeddings_of_each_layer_too():
+    """They are half of E2B, and the memory budget counts them as rounded."""
+    config = transformers.Gemma4TextConfig(**{**TEXT, **SMALL_KIND})
+    deployment = deployment_for(config, "cpu", settings=Settings(cpu_weights="int8"))
+    model = load_model(None, config, deployment)
+    assert isinstance(model.base_model.layer_inputs.embedding.weight, QuantizedMatrix)
 
 
 def test_keys_of_layers_that_share_a_cache_are_left_unread(tmp_path):

@@ -14,6 +14,7 @@ from vllm_spyre.models.quantization import Quantization, Scheme, read_quantizati
 
 # FMS's names for a decoder's modules, and then for those of each layer.
 EMBEDDING, FINAL_NORM, HEAD = "base_model.embedding", "base_model.dec_norm", "head"
+LAYER_EMBEDDING = "base_model.layer_inputs.embedding"  # ours: a table with a part for each layer
 ATTENTION_NORM, MLP_NORM = "ln", "ff_ln"
 QUERY, KEY, VALUE = (f"attn.in_proj.{name}" for name in ("query", "key", "value"))
 ATTENTION_OUTPUT, MLP_OUTPUT = "attn.dense", "ff_sub_layer.w2"

@@ -16,6 +16,7 @@ from vllm_spyre.models.decoder import (
     FINAL_NORM,
     GATE,
     KEY,
+    LAYER_EMBEDDING,
     MLP_NORM,
     MLP_OUTPUT,
     QUERY,
@@ -30,7 +31,6 @@ from vllm_spyre.models.vision import Agreements, VisionModel
 WINDOWED, GLOBAL = "sliding_attention", "full_attention"
 ROPE_TYPES = ("default", "linear", "proportional")
 VARYING_FIELDS = {"head_dim", "num_key_value_heads"}  # those that transformers reads for each layer
-LAYER_EMBEDDING = "base_model.layer_inputs.embedding"
 KV_WEIGHT = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\..+")
 
 

@@ -13,6 +13,7 @@ from vllm_spyre.models.decoder import (
     EMBEDDING,
     HEAD,
     KEY,
+    LAYER_EMBEDDING,
     MLP_OUTPUT,
     QUERY,
     VALUE,
@@ -76,7 +77,8 @@ def load_decoder(
             _check_finite(f"{source.module}.{kind}", tensor)
             setattr(module, kind, nn.Parameter(tensor, requires_grad=False))
         assert not parameters, f"the family's table has no {list(parameters)} for {name}"
-        if deployment.settings.cpu_weights and (name == EMBEDDING or isinstance(module, nn.Linear)):
+        is_rounded = name in (EMBEDDING, LAYER_EMBEDDING) or isinstance(module, nn.Linear)
+        if deployment.settings.cpu_weights and is_rounded:
             quantize_module(module)  # at once, so that the whole model is never held in 16 bits
     if deployment.model.outgrows_window(limits.max_model_len) and not decoder.has_sinks:
         apply_windows(model, decoder.windows, getattr(torch, deployment.dtype))
