@@ -1,4 +1,4 @@
-"""Makes an engine give NaN if it reads a block that a window has given back."""
+"""Makes an engine fail if it reads a block that a window has given back."""
 
 import torch
 
@@ -28,7 +28,9 @@ def spoil_freed_blocks(llm):
             request.blocks = held
         unused = (b.block_id for b in manager.block_pool.blocks if not (b.ref_cnt or b.block_hash))
         spoil(runner._decoder._program.cache, [PAD_BLOCK, *unused])
-        return forward(rows)
+        logits = forward(rows)
+        assert not logits.isnan().any()  # the engine would only end that request early
+        return logits
 
     runner.forward = forward_among_spoiled_blocks
     return llm
