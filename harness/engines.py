@@ -85,6 +85,7 @@ def generate(llm, prompts, params=None, lora=None):
 def assert_matches_transformers(model, outputs, **tolerances):
     for output in outputs:
         (completion,) = output.outputs
+        assert completion.finish_reason in ("stop", "length")
         tokens = list(completion.token_ids)
         logprobs = [step[t].logprob for step, t in zip(completion.logprobs, tokens, strict=True)]
         assert_greedy(model, output.prompt_token_ids, tokens, logprobs, **tolerances)

@@ -1,10 +1,13 @@
 """What windows save, worked out by hand for Gemma 4 31B."""
 
+from dataclasses import astuple
+
 import pytest
 import transformers
 
 from harness.gemma import GLOBAL, WINDOWED
 from vllm_spyre.config.flags.given import Flags
+from vllm_spyre.config.limits.costs import ROOFLINE
 from vllm_spyre.config.limits.machine import Machine
 from vllm_spyre.config.limits.memory_budget import memory_budget
 from vllm_spyre.config.resolve import resolve
@@ -64,3 +67,20 @@ def test_where_whole_contexts_are_kept(flags):
     deployment = deploy(**flags)
     assert deployment.limits.groups == CacheGroups()
     assert "windows:" not in summarise(deployment)
+
+
+def test_a_table_of_embeddings_for_each_layer_is_held_whole_and_costs_no_reading():
+    def placed(width, ranks):
+        config = transformers.Gemma4TextConfig(
+            num_hidden_layers=6, hidden_size_per_layer_input=width
+        )
+        environ = {"VLLM_SPYRE_DYNAMO_BACKEND": "eager"}
+        flags = Flags(512, 512, dtype="float16", tensor_parallel_size=ranks)
+        return resolve(describe_model(config), flags, Machine(1000 * GIB, None, environ))
+
+    table = 262144 * 6 * 256 * 2  # bytes. The projections that come with it add 4% more
+    plain, with_table = (placed(width, 2) for width in (0, 256))
+    held = [memory_budget(each, each.limits).weights for each in (plain, with_table)]
+    assert held[1] - held[0] == pytest.approx(table, rel=0.05)
+    costs = [astuple(ROOFLINE.costs_on(each, 512)) for each in (plain, with_table)]
+    assert costs[1] == pytest.approx(costs[0], rel=0.05)

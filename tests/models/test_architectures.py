@@ -39,7 +39,8 @@ def test_granite_8b():
 def test_every_decoder_family_has_a_row():
     decoders = {name for name, family in registry.FAMILIES.items() if issubclass(family, Decoder)}
     rows = *FAMILIES.values(), *EXPERT_FAMILIES.values()
-    assert {row.get("model_type", "llama") for row in rows} == decoders
+    # Gemma 4's layers differ too much for a row, so test_gemma_4.py makes its own models.
+    assert {"gemma4_text", *(row.get("model_type", "llama") for row in rows)} == decoders
 
 
 @pytest.mark.parametrize("family", FAMILIES)

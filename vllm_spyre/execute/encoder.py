@@ -21,7 +21,7 @@ class Text:
 
 class BatchEncoder:
     def __init__(self, backbone: torch.nn.Module, family: Encoder, backend: Backend) -> None:
-        self._family = family
+        self._skips_pads, self._takes_types = bool(family.first_position), family.takes_token_types
         self._deployment = backend.deployment
         self._pad_id = backend.deployment.model.pad_id
         self._program = backend.build(backbone)
@@ -37,7 +37,8 @@ class BatchEncoder:
             shape = StaticShape(max(len(item.tokens) for item in batch), 0, len(batch))
         padded = self._padded(shape, batch)
         own_tokens = padded["attention_mask"][: len(batch)].bool()
-        return self._program(EncoderInputs(**padded))[: len(batch)][own_tokens]
+        inputs = EncoderInputs(**padded, first_tokens_only=first_tokens_only)
+        return self._program(inputs)[: len(batch)][own_tokens]
 
     def _packed(self, batch: Sequence[Text]) -> Tensors:
         rows = [self._row(item) for item in batch]
@@ -65,11 +66,11 @@ class BatchEncoder:
         tokens = torch.tensor(item.tokens, dtype=torch.int64)
         positions = torch.arange(len(tokens))
         # RoBERTa does not count a pad token, even one amid the text.
-        if self._family.first_position:
+        if self._skips_pads:
             counted = tokens != self._pad_id
             positions = counted.cumsum(0) * counted + self._pad_id
         row = {"tokens": tokens, "position_ids": positions}
-        if self._family.takes_token_types:
+        if self._takes_types:
             row["token_type_ids"] = torch.zeros_like(tokens)
             row["token_type_ids"][item.second_text.start : item.second_text.stop] = 1
         return row

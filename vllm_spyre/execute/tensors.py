@@ -39,8 +39,10 @@ def chunk_inputs(
     slots = [
         block * BLOCK_SIZE + offset for block in layout.written for offset in range(BLOCK_SIZE)
     ]
-    rerun = layout.fresh.start % BLOCK_SIZE  # of the first fresh block, which must stay as it is
-    slots[layout.fresh.start - rerun : layout.fresh.start] = range(rerun)  # the pad block's
+    # Cached tokens that share a block with fresh ones are computed again. Their keys must stay as
+    # they are, so the new ones go to the pad block.
+    rerun = layout.fresh.start % BLOCK_SIZE
+    slots[layout.fresh.start - rerun : layout.fresh.start] = range(rerun)
     return PagedInputs(
         tokens=_indices([[*left, *tokens[layout.positions.start : layout.positions.stop], *right]]),
         position_ids=_indices([[*left, *layout.positions, *right]]),

@@ -67,7 +67,7 @@ class PoolingRunner(ModelRunner):
 
     @torch.no_grad()
     def _pool(self, requests: list[RequestState]) -> list[torch.Tensor]:
-        params = [request.pooling_params for request in requests]
+        params: list[PoolingParams] = [request.pooling_params for request in requests]
         batch = [Text(r.tokens, _second_text(r.pooling_params)) for r in requests]
         lengths = [len(item.tokens) for item in batch]
         shape = shape_for(self._limits, max(lengths), 0, len(batch))

@@ -59,10 +59,15 @@ class Guest:
             index = bisect(starts, address) - 1
             return self._base + places[index] - starts[index]
 
+        lists_of_addresses = []
         for row, step in zip(table, steps._held, strict=True):
-            row[2 : 2 + len(step.tensors)] += np.array(
-                [shift(tensor.data_ptr()) if tensor.numel() else 0 for tensor in step.tensors], int
+            own, others = step.tensors[: len(step.addresses)], step.tensors[len(step.addresses) :]
+            row[2 : 2 + len(own)] += np.array(
+                [shift(tensor.data_ptr()) if tensor.numel() else 0 for tensor in own], int
             )
+            if others:  # experts, which the step finds through its last tensor
+                lists_of_addresses.append((own[-1], own[-1].clone()))
+                own[-1] += torch.tensor([shift(tensor.data_ptr()) for tensor in others])
         for field, tensor in given.items():
             words[field] += shift(tensor.data_ptr())
         words[Field.STEPS] = table.ctypes.data + shift(table.ctypes.data)
@@ -82,6 +87,8 @@ class Guest:
             if (copy != region).any():
                 region[:] = copy
             copy.view(np.uint8)[:] = GUARD
+        for tensor, before in lists_of_addresses:
+            tensor.copy_(before)
         assert (used == GUARD).all(), "a kernel wrote outside its tensors"
 
     def close(self):

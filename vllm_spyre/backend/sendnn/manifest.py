@@ -43,7 +43,7 @@ CONFIG_FIELDS = (
     *("attention_bias", "mlp_bias", "scale_attn_weights", "tie_word_embeddings"),
     *("layer_types", "layer_rope_theta", "local_attention"),
     *("per_layer_config", "final_logit_softcapping", "num_kv_shared_layers", "top_k_experts"),
-    *("hidden_activation", "norm_eps", "norm_bias"),
+    *("hidden_activation", "activation", "norm_eps", "norm_bias"),
     *("type_vocab_size", "quantization_config", "compression_config"),
 )
 

@@ -32,7 +32,7 @@ class Preset:
     def costs_on(self, placement: Placement, prefill_tokens: int) -> Costs:
         model, cards = placement.model, placement.tensor_parallel
         # An encoder only looks its vocabulary up. A decoder multiplies by it, in its head.
-        used = model.parameters
+        used = model.parameters - model.layer_embedding_parameters
         if not placement.mode.generates:
             used -= model.vocab_size * model.hidden_size
         read = weight_bytes(placement) * cards * used / model.parameters

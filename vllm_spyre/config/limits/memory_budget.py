@@ -66,10 +66,11 @@ def adapter_bytes(placement: Placement) -> int:
 
 
 def _weights(placement: Placement) -> int:
-    model = placement.model
+    model, ranks = placement.model, placement.tensor_parallel
     # Neither the embedding nor the head is sharded, and a tied head may be a copy.
     copies = 2 if placement.tensor_parallel > 1 else 1
     embedding = copies * model.vocab_size * model.hidden_size
+    embedding += model.layer_embedding_parameters * (ranks - 1) // ranks  # nor are the layers' own
     widening = (placement.head_size - model.head_size) * model.hidden_size * model.layers
     widening *= 2 * (model.heads + model.kv_heads) // placement.tensor_parallel
     tower = 0 if placement.backend.has_own_memory else model.tower_parameters * FLOAT

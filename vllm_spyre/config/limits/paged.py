@@ -290,7 +290,8 @@ def _call_cost(base: Placement) -> int:
         head_size, has_fp8_cache = base.head_size, base.kv_dtype == FP8
     else:
         head_size, has_fp8_cache = model.card_head_size, model.fp8_weights or base.kv_dtype == FP8
-    weights = model.parameters * (1 if model.fp8_weights else 2) // ranks
+    read = model.parameters - model.layer_embedding_parameters
+    weights = read * (1 if model.fp8_weights else 2) // ranks
     width = sum(layer.width for layer in model.caches_on(ranks, head_size))
     token = 2 * width * (1 if has_fp8_cache else 2)
     return weights // token

@@ -11,6 +11,7 @@ from vllm_spyre.backend.cpu.kernels import rowwise
 from vllm_spyre.backend.cpu.kernels.formats import Pairs
 from vllm_spyre.backend.cpu.kernels.linear import Activation, row_stride
 from vllm_spyre.backend.cpu.kernels.weights import Arena, Layer, PackedWeights
+from vllm_spyre.backend.cpu.lang.kernel import Step
 from vllm_spyre.backend.cpu.lang.launch import Launch, Steps, run_step
 
 PLAIN_LINEARS = (nn.Linear, LinearClassificationHead)
@@ -25,7 +26,8 @@ class PackedLinear(nn.Module):
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         source = hidden.reshape(-1, self.depth).float().contiguous()
-        rows, steps = len(source), []
+        rows = len(source)
+        steps: list[Step] = []
         for layer, following in zip_longest(self.layers, self.layers[1:]):
             format = layer.format
             if not steps or source.dtype != format.input_dtype:

@@ -52,7 +52,8 @@ def put_on_kernels(tower: Any, is_exact: bool) -> None:
     _use_attention(tower, KernelAttention(attention.cache_dtype_for(format_of(linears[0]))))
     activation = ACTIVATIONS.get(getattr(config, "hidden_act", ""))
     for layer in layers:
-        if activation and hasattr(mlp := getattr(layer, "mlp", None), "fc1"):
+        mlp: Any = getattr(layer, "mlp", None)
+        if activation and hasattr(mlp, "fc1"):
             layer.mlp = PackedLinear(packer.pack([mlp.fc1], activation), packer.pack([mlp.fc2]))
     packer.swap_linears()
     for module in layers.modules():
@@ -67,7 +68,8 @@ def _use_attention(tower: Any, attend: "KernelAttention") -> None:
     tower.set_attn_implementation({"vision_config": name})
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    attend.one_image(*torch.zeros(3, heads, 2, size), scale=size**-0.5)
+    zeros = torch.zeros(heads, 2, size)
+    attend.one_image(zeros, zeros, zeros, size**-0.5)
 
 
 class KernelAttention:
