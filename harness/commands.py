@@ -41,11 +41,12 @@ def _launcher():
 class Command:
     """A child of the launcher, with the faults that its device can be given."""
 
-    def __init__(self, folder, argv, env, fault):
+    def __init__(self, folder, argv, env, fault, cwd):
         self.folder, self.status = folder, None
         self.set_fault(fault)
         env = {"VLLM_RPC_BASE_PATH": str(folder), **env}
         order = {"argv": list(map(str, argv)), "env": env, "folder": str(folder)}
+        order["cwd"] = str(cwd or folder)
         _launcher().stdin.write(json.dumps(order).encode() + b"\n")
         self.pid = int(_launcher().stdout.readline())
 
@@ -87,11 +88,11 @@ class Command:
 
 
 @contextmanager
-def launch(*argv, env=None, fault=""):
+def launch(*argv, env=None, fault="", cwd=None):
     """`argv` starts with vllm, vllm-spyre or python3."""
     # pytest's own folders are too long for a socket's name.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        command = Command(Path(folder), argv, env or {}, fault)
+        command = Command(Path(folder), argv, env or {}, fault, cwd)
         try:
             yield command
         finally:

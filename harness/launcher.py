@@ -41,9 +41,9 @@ sound_send = EngineCoreProc._send_msg_tracking_payload
 
 
 def faulty_call(*arguments):
-    """The file `fault` in the working folder says what to do."""
-    while (fault := Path("fault").read_text()) == "hang":
-        Path("hanging").touch()
+    """The file `fault` in the command's folder says what to do."""
+    while (fault := (folder / "fault").read_text()) == "hang":
+        (folder / "hanging").touch()
         time.sleep(0.05)
     if fault == "raise" or (fault == "raise in serving" and next(calls) >= WARM_UP_CALLS):
         raise RuntimeError("the card fell off the bus")
@@ -54,7 +54,7 @@ def faulty_call(*arguments):
 
 def late_send(*arguments):
     """The engine's thread for outputs falls behind its steps."""
-    if Path("fault").read_text() == "late":
+    if (folder / "fault").read_text() == "late":
         time.sleep(0.5)
     return sound_send(*arguments)
 
@@ -97,12 +97,14 @@ if __name__ == "__main__":
     shortcuts.inspect_architectures_in_process()
     shortcuts.keep_heap_frozen()
     order = serve_forks()
+    folder = Path(order["folder"])
     os.setsid()  # so that whatever it leaves behind can be found
     print(os.getpid(), flush=True)
     os.register_at_fork(after_in_child=let_go_of_the_port)
     log = os.open("log", os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    os.chdir(order["cwd"])
     os.environ.update(order["env"])
     choose_fork_server()
     sys.path[:0] = filter(None, order["env"].get("PYTHONPATH", "").split(os.pathsep))

@@ -7,10 +7,10 @@ TOGETHER = ("tests/e2e/robustness", "tests/e2e/engine", "tests/backend/emulator"
 # These go first, so that both workers end on short files, and at about the same time.
 LONGEST = (
     "tests/e2e/robustness",
+    "tests/e2e/test_recipes.py",
     "tests/e2e/test_server.py",
     "tests/e2e/test_checkpoints.py",
     "tests/e2e/engine",
-    "tests/e2e/test_retrieval_guide.py",
     "tests/e2e/test_adapters.py",
     "tests/worker/test_parallel.py",
     "tests/worker/test_lifecycle.py",
