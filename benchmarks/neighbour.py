@@ -2,8 +2,9 @@
 
     python -m benchmarks.neighbour [--only TEXT ...] [--list] [--cpu-time]
 
-Prints the table of docs/reliability.md, and exits with 1 if a row misses. The models are tiny, so
-that the figures are the server's and not a model's.
+Prints a row for each request, and exits with 1 if one costs a neighbour 1 s or the server 500 MB.
+A gap or a wait is the longest seen, less its idle value. Memory is the growth of all the server's
+processes. The models are tiny, so that the figures are the server's and not a model's.
 """
 
 import argparse

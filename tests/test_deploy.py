@@ -1,4 +1,9 @@
-"""No cluster runs here, so this holds the manifests to what the server accepts."""
+"""No cluster runs here, so this holds the manifests to what the server accepts.
+
+Outside the tests, the Containerfile was checked with hadolint, the Kubernetes objects with `kubectl
+kustomize` and `kubernetes-validate --strict`, the quadlet with Podman's generator, KServe's field
+names against its Python SDK, and the dashboard's queries with promql-parser.
+"""
 
 import re
 import shlex

@@ -72,9 +72,8 @@ class Settings:
     dynamo_backend: str | None = _setting(
         None,
         str.lower,
-        "The back end: `sendnn`, `sendnn_compile_only`, `emulator`, `cpu` or `eager`. Unset, it is "
-        "`sendnn` where torch_sendnn is installed and `cpu` elsewhere. `sendnn_decoder` means "
-        "`sendnn`, and `inductor` means `cpu`.",
+        "The [back end](install.md#back-ends). `sendnn_compile_only` is for `precompile`. "
+        "`sendnn_decoder` means `sendnn`, and `inductor` means `cpu`.",
     )
     use_cb: bool | None = _setting(
         None,
@@ -98,19 +97,18 @@ class Settings:
         None,
         positive_float,
         "A [target](batching.md#holding-a-gap-between-tokens) for the gap between a request's "
-        "tokens, to which bursts and decode batches are sized.",
+        "tokens.",
     )
     costs: str | None = _setting(
         None,
         str,
-        "What the scheduler takes calls to cost: a [preset or a measured file](planning.md#costs). "
-        "Unset, it is `kernel-timings` under a target for the gap, and else `roofline`.",
+        "The preset or [costs file](traces.md#costs-files) that the scheduler plans with. Unset, "
+        "it is `kernel-timings` if there is a target for the gap, and `roofline` otherwise.",
     )
     emulator_costs: str | None = _setting(
         None,
         str,
-        "A preset or a costs file. Each call of [the emulator](spyre.md#timed-calls) then lasts as "
-        "long as those costs say.",
+        "The preset or costs file that sets the speed of [the emulator](spyre.md#the-emulator).",
     )
     trace_file: str | None = _setting(
         None,
@@ -171,7 +169,7 @@ class Settings:
         60.0,
         positive_float,
         "How long an engine with requests may make no progress before "
-        "[`/health` fails](reliability.md#health).",
+        "[`/health` fails](deployment.md#probes-and-stopping).",
     )
     gloo_timeout_minutes: int = _setting(60, positive_int, "How long ranks wait for each other.")
     override_signals_handler: bool = _setting(

@@ -1,9 +1,6 @@
 """Adapters that act only from their invocation on, against PEFT."""
 
-import runpy
-import sys
 from functools import cache, partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -31,7 +28,6 @@ from harness.engines import (
     greedy,
     make_llm,
     scheduler_of,
-    variables,
     worker_of,
 )
 from harness.gemma import SMALL_KIND, save_gemma_text
@@ -249,14 +245,3 @@ def test_a_server_with_two_ranks(base, loras, backend, parallel):
             body = {"lora_name": "judge", "lora_path": loras["judge"].lora_path}
             assert requests.post(f"{server.url}/v1/load_lora_adapter", json=body, timeout=60).ok
             assert cached("judge", cache_salt="b") == 192
-
-
-@pytest.mark.large
-def test_the_example(monkeypatch, capsys):
-    example = Path(__file__).parents[2] / "examples/guard_beside_model.py"
-    monkeypatch.setattr(sys, "argv", [str(example)])
-    with variables("cpu"):
-        names = runpy.run_path(str(example), run_name="__main__")
-    verdict = names["verdict"]
-    assert 0 < len(verdict.prompt_token_ids) - verdict.num_cached_tokens < 80
-    assert verdict.lora_request and "from the cache" in capsys.readouterr().out

@@ -7,20 +7,11 @@ import pytest
 import torch
 import transformers
 
-from harness.engines import greedy, make_llm, variables
+from harness.engines import greedy, make_llm
 
 pytestmark = pytest.mark.large
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples/page_to_text.py")
-
-
-def test_the_example_reads_its_page(capsys, monkeypatch):
-    monkeypatch.setattr("sys.argv", [EXAMPLE])
-    with variables("cpu"):
-        runpy.run_path(EXAMPLE, None, "__main__")
-    printed = capsys.readouterr().out
-    assert "Harbour Report" in printed and "Twelve ships arrived in March" in printed
-    assert "</doctag>" in printed and "<|end_of_text|>" not in printed
 
 
 @pytest.mark.parametrize("backend", ["cpu", "emulator"])

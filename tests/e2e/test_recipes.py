@@ -22,7 +22,7 @@ SESSIONS = [
     ("sizing.md",),
     ("migrating.md",),
 ]
-# What may differ between runs or processors: times, a small model's wording, and the boxes it draws.
+# What may differ between runs or processors: times, counts and a small model's wording.
 VARIES = [
     r"(?<=^First token after )\d+",
     r"(?:(?<=^Chat: )|(?<=^Responses: )|(?<=^Anthropic: )).*\b41\b.*",

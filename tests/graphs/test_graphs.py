@@ -1,4 +1,16 @@
-"""The compiler is given the graphs that it is known to take, and that users' caches hold."""
+"""The compiler is given the graphs that it is known to take, and that users' caches hold.
+
+IBM's plugin, sendnn-inference 2.6.3, and this one were run on torch 2.11.0 against one stand-in for
+torch_sendnn, which lowers each graph through AOTAutograd and records all that it is given. The
+requests were two chunks, a prefix hit, a block edge and three rows at once, or two texts for an
+encoder. Compared were the compiler's variables, the ATen graphs' inputs and operators in order,
+each weight byte for byte, every call's tensors, and the answers. Only the names of symbols, block
+ids and the order of a decode's rows were normalised. digests.json says who recorded each digest.
+
+Vision cases sent text, which enters as embeddings just as images do. Static decoding, which IBM
+dropped, was not compared. We fill the RoPE table as transformers does, so its values differ from
+IBM's wherever FMS loses a checkpoint's RoPE scaling.
+"""
 
 import json
 import re
@@ -20,7 +32,7 @@ ADVICE = """\
 The {case} graph has changed: its digest is {digest}, which tests/graphs/digests.json lacks.
 Every graph cache will miss, and a server that may not compile will not start.
 Compare it with IBM's plugin again. Run `python -m tests.graphs FOLDER` once with this plugin and
-once with sendnn-inference, both on the cards' torch, and `diff -r` the two folders (docs/spyre.md).
+once with sendnn-inference, both on the cards' torch, and `diff -r` the two folders.
 If the change is meant, record the new digest, and raise GRAPH_REVISION if cards will see it."""
 
 
@@ -70,8 +82,9 @@ def test_the_evidence_that_is_claimed_holds(case, traced, monkeypatch):
 
 def test_the_manual_gives_each_familys_evidence():
     manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
-    rows = dict(re.findall(r"^\| `([\w-]+)` \|.*\| ([^|]+) \|$", manual, re.MULTILINE))
-    assert {name: rows[name].split(":")[0].lower() for name in FAMILIES} == {
+    rows = re.findall(r"^\| (`[^|]+`) \|.*\| ([^|]+) \|$", manual, re.MULTILINE)
+    given = {name: evidence for names, evidence in rows for name in names[1:-1].split("`, `")}
+    assert {name: given[name].split(":")[0].lower() for name in FAMILIES} == {
         name: family.evidence.lower() for name, family in FAMILIES.items()
     }
 

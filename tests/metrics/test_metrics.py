@@ -117,7 +117,8 @@ def test_a_server(serve):
     served = {sample.name for family in families for sample in family.samples}
     dashboard = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())
     charted = set(re.findall(r"vllm:\w+", json.dumps(dashboard)))
-    assert charted <= served
+    alerted = set(re.findall(r"vllm:\w+", (ROOT / "docs/fleet.md").read_text()))
+    assert charted | alerted <= served
     manual = (ROOT / "docs/metrics.md").read_text()
     for family in families:
         if family.name.startswith("vllm:spyre_"):

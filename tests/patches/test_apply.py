@@ -1,15 +1,13 @@
 """A patch either takes effect or stops the start."""
 
-import re
 import sys
-from pathlib import Path
 from types import ModuleType
 
 import pytest
 
 from vllm_spyre.errors import ConfigError
 from vllm_spyre.patches import apply
-from vllm_spyre.patches.table import PATCHES, Patch, Stage
+from vllm_spyre.patches.table import Patch, Stage
 
 pytestmark = pytest.mark.quick
 
@@ -54,9 +52,3 @@ def test_a_target_that_changed_stops_the_start(release, monkeypatch, name):
     monkeypatch.setattr(apply, "doubled", doubled, raising=False)
     with pytest.raises(ConfigError, match=f"cannot patch vllm.release:{name} "):
         apply.apply_patches.__wrapped__(Stage.SERVER)
-
-
-def test_the_manual_lists_every_patch():
-    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
-    section = page.partition("## Patches")[2].partition("\n## ")[0]
-    assert set(re.findall(r"`(\w+)`", section)) >= {patch.name for patch in PATCHES}

@@ -57,15 +57,6 @@ def test_an_llm_is_built_from_parsed_flags(tiny_llama, tmp_path):
     assert json.loads(result[1].read_text())["num_requests"] == 1
 
 
-def test_a_batch_file_is_answered(tiny_llama, tmp_path):
-    body = {"model": tiny_llama, "messages": HELLO, "max_tokens": 2}
-    request = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}
-    (asked := tmp_path / "in.jsonl").write_text(json.dumps(request))
-    answered = tmp_path / "out.jsonl"
-    run("vllm", "run-batch", "--model", tiny_llama, *SMALL_FLAGS, "-i", asked, "-o", answered)
-    assert json.loads(answered.read_text())["response"]["status_code"] == 200
-
-
 def test_a_server_that_only_renders(tiny_llama):
     port = free_port()
     flags = ("--max-model-len", 512, "--host", "127.0.0.1", "--port", port)

@@ -1,4 +1,4 @@
-"""Fair shares and priorities, as docs/fairness.md promises them."""
+"""Fair shares and priorities, as docs/tenants.md promises them."""
 
 import json
 import random

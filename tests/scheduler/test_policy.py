@@ -1,4 +1,4 @@
-"""What the continuous policy saves, and the bounds that docs/planning.md states."""
+"""What the continuous policy saves, and the bounds that docs/batching.md states."""
 
 import random
 from collections import Counter

@@ -16,7 +16,7 @@ from harness.server import Server, free_port
 
 SCRIPT = """
 set -aeo pipefail
-note() {{ printf '%s\\0' "$@" > $BASHPID.argv; env -0 > $BASHPID.env; }}
+note() {{ local id=$BASHPID; printf '%s\\0' "$@" > $id.argv; env -0 > $id.env; }}
 vllm() {{ note vllm "$@"; }}
 vllm-spyre() {{ note vllm-spyre "$@"; }}
 python() {{ note python3 "$@"; }}
@@ -49,7 +49,7 @@ def _variables(path):
     return {
         name: value
         for name, value in pairs.items()
-        if os.environ.get(name) != value and not re.match("BASH_|(_|SHLVL|PWD|OLDPWD)$", name)
+        if os.environ.get(name) != value and not re.match("BASH_|(_|id|SHLVL|PWD|OLDPWD)$", name)
     }
 
 

@@ -2,6 +2,9 @@
 
 Every sandbox descends from it, since a fork from a process with threads may hang. All the processes
 of a server share it. Whichever finds none starts it, and it ends with that process.
+
+`ps` shows it as VLLM::GrammarForkServer, and its forks as VLLM::Grammar. They share most of their
+pages, so their memory is counted by PSS, and not by a sum of RSS.
 """
 
 import errno

@@ -1,4 +1,4 @@
-"""What a grammar may cost. Seconds are of CPU time. docs/grammars.md states the same figures."""
+"""What a grammar may cost. Seconds are of CPU time."""
 
 MIB = 2**20
 

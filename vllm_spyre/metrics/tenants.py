@@ -48,7 +48,10 @@ class TenantSeries:
             tenant=tenant,
         )
         self.time_to_first_token = files.histogram(
-            "tenant_time_to_first_token_seconds", "From its arrival.", WAITS, tenant=tenant
+            "tenant_time_to_first_token_seconds",
+            "A sequence's wait for its first token, from its arrival.",
+            WAITS,
+            tenant=tenant,
         )
 
 

@@ -21,7 +21,7 @@ FILE_VERSIONS = (1, 2)  # the first has no term for attention, and does not say 
 
 @dataclass(frozen=True)
 class Preset:
-    """A card of a given speed. docs/planning.md has the evidence for each."""
+    """A card of a given speed. The evidence for each is given where it is defined."""
 
     name: str
     about: str
@@ -47,8 +47,15 @@ class Preset:
         )
 
 
+# The card's published bandwidth and peak arithmetic. All evidence puts cards 1.6 to 6 times
+# slower, most of all in prefill. Nobody has timed a chunk's attention, which only the others price.
 ROOFLINE = Preset("roofline", "the roofline, a best case", 204.8e9, 98.3e12, prices_attention=False)
+# An IBM developer's informal timings of one Granite 8B MLP under sendnn: 2.1, 2.3, 2.9 and 5.9 ms
+# at 64, 128, 256 and 512 tokens. Under another compiler, sglang-spyre's benchmark of one card
+# agrees: 1.9 times the roofline for a decode, and 3.2 times for a chunk.
 KERNEL_TIMINGS = Preset("kernel-timings", "inferred from kernel timings", 128e9, 27.5e12)
+# Logs in reports 995 and 1030 of sendnn-inference's tracker: 2.2 to 3.3 times the roofline for a
+# decode, with inferred counts of cards. The chunk is slowed in the same proportion.
 FIELD_LOGS = Preset("field-logs", "inferred from field logs", 81.9e9, 17.4e12)
 PRESETS = {preset.name: preset for preset in (ROOFLINE, KERNEL_TIMINGS, FIELD_LOGS)}
 

@@ -1,4 +1,4 @@
-# Limits that IBM has published as known to work on cards. docs/settings.md explains the format.
+# Limits that IBM has published as known to work on cards. docs/limits.md explains the format.
 version: 1
 profiles:
   - name: granite-3.3-8b

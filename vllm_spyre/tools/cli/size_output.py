@@ -1,4 +1,10 @@
-"""What `vllm-spyre size` has found, as JSON and in words."""
+"""What `vllm-spyre size` has found, as JSON and in words.
+
+In the JSON, `report` is what `plan` prints for the chosen command. `highest_request_rate` is the
+highest at which those cards met the targets. `decided_by` is the stretch in which one replica fewer
+misses, or else the hardest. `average_load` is what would do if requests came evenly, `with_a_spare`
+has one replica more, and `cards_by_costs` has the count under each preset.
+"""
 
 from dataclasses import asdict
 from pathlib import Path

@@ -1,4 +1,12 @@
-"""A drafter that is known only by its figures. The engine's own budget chooses its depth."""
+"""A drafter that is known only by its figures. The engine's own budget chooses its depth.
+
+Each draft is one more row of a decode call, and is accepted at random, with a fixed seed. The card
+waits while drafts are made, which adds to latency but not to card time. Prompts are read beside the
+card's calls. Each token of a step counts the whole pause before that step as its gap.
+
+The engine also guesses ahead, stops at a doubtful guess and tries n-grams first, so the modelled
+gain is on the low side. N-grams alone are a best case: they take no time, and always find a match.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

@@ -116,21 +116,21 @@ class Report:
     """The field names are the keys of the JSON."""
 
     requests: int
-    refused_requests: int
-    cut_short_requests: int
+    refused_requests: int  # too long for the context or for every shape, or with no prompt
+    cut_short_requests: int  # with max_tokens open, they met a length limit before their true end
     preemptions: int
     replicas: int
     arrival_span_seconds: float
-    request_rate: float | None
+    request_rate: float | None  # None if all arrive at once
     cached_prompt_tokens: int
     generated_tokens: int
     prefill_calls: int
     prefill_padding_share: float
     decode_calls: int
-    padded_kv_tokens: int
+    padded_kv_tokens: int  # rows x padded context, summed over decode calls
     kv_padding_share: float
     modelled_seconds: float  # that the replicas are busy, added up
-    modelled_elapsed_seconds: float
+    modelled_elapsed_seconds: float  # from the first arrival to the last token
     modelled_first_token_seconds: dict[str, float] | None
     modelled_token_gap_seconds: dict[str, float] | None
     tenants: list[TenantReport]  # a key only if the trace names any

@@ -2,6 +2,9 @@
 
 Candidates compete on the stretches that seem hardest, and the winner is tried on the whole trace.
 If it misses somewhere, that stretch joins the hard ones and they compete again.
+
+The traffic is taken to go on after the trace ends. So its rate must be within the replicas' peak
+throughput, and a trace that ends long before its answers do is repeated, and must pass again.
 """
 
 from collections.abc import Callable, Sequence

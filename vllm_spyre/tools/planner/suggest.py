@@ -1,4 +1,10 @@
-"""Searches for the settings that serve a trace in the least card time."""
+"""Searches for the settings that serve a trace in the least card time.
+
+Continuous batching tries chunk sizes, and then counts of sequences. Of those within 2% of the least
+card time, the shortest p99 token gap wins. Static batching starts from one shape that holds every
+request, and adds up to two smaller ones while each saves 2%. A queue fills batches, so under timed
+arrivals only settings compete whose p99 first token is within 25% of the soonest.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import product
