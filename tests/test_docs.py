@@ -33,7 +33,7 @@ def test_every_serve_command_parses():
     parser = make_arg_parser(FlexibleArgumentParser())
     text = "".join(page.read_text() for page in [ROOT / "README.md", *DOCS.glob("*.md")])
     blocks = re.findall(r"^```bash\n(.*?)^```", text.replace("\\\n", ""), re.MULTILINE | re.DOTALL)
-    commands = re.findall(r"vllm serve ([^&\n]*)", "".join(blocks))
+    commands = re.findall(r"vllm serve ((?:'[^']*'|[^&\n])*)", "".join(blocks))
     assert commands
     for command in commands:
         parser.parse_args(shlex.split(command))
