@@ -19,7 +19,8 @@ from vllm_spyre.tools.planner.trace import read_trace
 
 pytestmark = pytest.mark.quick
 
-RELEASE, RELEASE_2 = (Path(__file__).with_name(name) for name in ("0.1.0", "0.2.0"))
+RELEASE, RELEASE_2, RELEASE_3 = map(Path(__file__).with_name, ("0.1.0", "0.2.0", "0.3.0"))
+LATER = pytest.mark.parametrize("release", [RELEASE_2, RELEASE_3], ids=lambda path: path.name)
 PROFILES = {"VLLM_SPYRE_MODEL_CONFIG_FILE": str(RELEASE / "profiles.yaml")}
 GRANITE_8B = {
     "architectures": ["GraniteForCausalLM"],
@@ -96,17 +97,21 @@ def test_costs_of_version_2_open_whole():
     assert opened == stored
 
 
-def test_a_manifest_of_version_2_opens_whole():
-    (path,) = (RELEASE_2 / "cache").iterdir()
+@LATER
+def test_a_manifest_opens_whole(release):
+    (path,) = (release / "cache").iterdir()
     assert msgspec.to_builtins(Manifest.load(path)).items() >= json.loads(path.read_text()).items()
 
 
-def test_a_servers_trace_opens_whole():
-    rows = [*map(json.loads, (path := RELEASE_2 / "trace.jsonl").read_text().splitlines())]
+@LATER
+def test_a_servers_trace_opens_whole(release):
+    rows = [*map(json.loads, (path := release / "trace.jsonl").read_text().splitlines())]
     for row, entry in zip(rows, read_trace(path, clock=Clock()), strict=True):
         arrival = pytest.approx(row["timestamp"] - rows[0]["timestamp"])
         assert entry[:3] == (row["prompt_tokens"], row["output_tokens"], arrival)
         assert len(entry.shared) == len(row["hash_ids"] + row["output_hash_ids"])
+        sender = (row.get("tenant"), row.get("weight", 1), row.get("priority", 0))
+        assert (entry.sender.tenant, entry.sender.weight, entry.sender.priority) == sender
 
 
 def test_plan_prints_what_it_did_for_a_servers_trace(granite, capsys, monkeypatch):
@@ -128,12 +133,13 @@ def test_size_keeps_its_keys_and_its_answer(granite, capsys, monkeypatch):
         assert now[key] == then[key]
 
 
-def test_a_manifest_of_version_2_still_matches(granite, monkeypatch, log):
+@LATER
+def test_a_manifest_still_matches(granite, monkeypatch, log, release):
     monkeypatch.syspath_prepend(DOUBLES)
     env = {
         **PROFILES,
         "TORCH_SENDNN_CACHE_ENABLE": "1",
-        "TORCH_SENDNN_CACHE_DIR": str(RELEASE_2 / "cache"),
+        "TORCH_SENDNN_CACHE_DIR": str(release / "cache"),
         "VLLM_SPYRE_REQUIRE_PRECOMPILED_DECODERS": "1",
     }
     make_config(granite, "sendnn", env, tensor_parallel_size=2)
