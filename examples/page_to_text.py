@@ -30,3 +30,4 @@ if __name__ == "__main__":
     params.temperature, params.max_tokens = 0, 4096
     (reply,) = llm.chat([{"role": "user", "content": content}], params, use_tqdm=False)
     print(reply.outputs[0].text)
+    llm.llm_engine.engine_core.shutdown()

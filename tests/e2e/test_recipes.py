@@ -27,8 +27,8 @@ VARIES = [
     r"(?<=^First token after )\d+",
     r"(?:(?<=^Chat: )|(?<=^Responses: )|(?<=^Anthropic: )).*\b41\b.*",
     r"(?<=<loc_)\d+",
-    r"(?<=^Answer:).*|(?<=^Guard:).*|(?<=tokens of )\d+(?= from the cache)",
-    r"(?<=^vllm:spec_decode_num_).*",
+    r"(?<=^Answer:).*|(?<=^Guard:).*|\d+(?= tokens from the cache)",
+    r'(?<=360M-Instruct"} )[\d.]+',  # the engine drafts only while that saves time
 ]
 
 
