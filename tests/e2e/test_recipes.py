@@ -38,7 +38,13 @@ def lines_of(text):
     return [line.rstrip() for line in text.splitlines() if line.strip() not in ("", "...")]
 
 
-@pytest.mark.parametrize("pages", SESSIONS, ids="+".join)
+def case_of(pages):
+    """Reading a page with a real tower takes too long for CI."""
+    marks = [pytest.mark.large] if "vision.md" in pages else []
+    return pytest.param(pages, id="+".join(pages), marks=marks)
+
+
+@pytest.mark.parametrize("pages", [case_of(pages) for pages in SESSIONS])
 def test_a_recipe_prints_what_its_page_says(pages, tmp_path):
     missing = []
     with Shell(tmp_path) as shell:

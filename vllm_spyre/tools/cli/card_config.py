@@ -74,7 +74,9 @@ def refuse_unmodelled(args: argparse.Namespace) -> None:
 
 def describe(deployment: Deployment, replicas: int) -> str:
     limits = deployment.limits
-    cards = f"{replicas} replica{'s' if replicas > 1 else ''} of {deployment.tensor_parallel} card(s)"
+    cards = (
+        f"{replicas} replica{'s' if replicas > 1 else ''} of {deployment.tensor_parallel} card(s)"
+    )
     if not deployment.mode.is_paged:
         return f"{cards}, static shapes {', '.join(map(str, limits.static_shapes))}"
     target = deployment.settings.token_gap_seconds
