@@ -7,13 +7,14 @@ import pytest
 import torch
 import transformers
 
-from harness.decoders import deployment_for, last_logprobs, start_decoder
+from harness.decoders import deployment_for, last_logprobs, load_model, start_decoder
 from harness.gemma import GLOBAL, LARGE_KIND, SMALL_KIND, TEXT, WINDOWED, save_gemma_text
 from harness.reference import random_tokens, reference_logprobs
 from harness.vision import rewrite_weights
 from vllm_spyre.backend.registry import create_backend
 from vllm_spyre.deployment import FP8
 from vllm_spyre.errors import ConfigError
+from vllm_spyre.models.loading.quantized import QuantizedMatrix
 from vllm_spyre.models.registry import describe_model
 from vllm_spyre.settings import Settings
 
@@ -96,6 +97,14 @@ def test_the_kernels_take_the_published_heads(tmp_path, fields, tolerance):
     assert_matches_transformers(folder, "cpu", tolerance=tolerance, **fields)
 
 
+def test_int8_rounds_the_embeddings_of_each_layer_too():
+    """They are half of E2B, and the memory budget counts them as rounded."""
+    config = transformers.Gemma4TextConfig(**{**TEXT, **SMALL_KIND})
+    deployment = deployment_for(config, "cpu", settings=Settings(cpu_weights="int8"))
+    model = load_model(None, config, deployment)
+    assert isinstance(model.base_model.layer_inputs.embedding.weight, QuantizedMatrix)
+
+
 def test_keys_of_layers_that_share_a_cache_are_left_unread(tmp_path):
     folder = save_gemma_text(tmp_path, **SMALL_KIND)
     spare = {"model.layers.3.self_attn.k_proj.weight": torch.ones(32, 64)}
@@ -145,4 +154,11 @@ def test_the_parameters_are_those_of_transformers(fields):
 def test_what_is_not_implemented_is_refused(fields, words):
     config = transformers.Gemma4TextConfig(**{**TEXT, **SMALL_KIND, **fields})
     with pytest.raises(ConfigError, match=words):
+        describe_model(config)
+
+
+def test_a_tower_that_does_not_state_the_tokens_of_an_image_is_refused():
+    """transformers has no default for that field, and vLLM's processor reads it."""
+    config = transformers.Gemma4Config(text_config={**TEXT, **SMALL_KIND}, vision_config={})
+    with pytest.raises(ConfigError, match="no default_output_length"):
         describe_model(config)
