@@ -21,10 +21,12 @@ from vllm_spyre.backend.cpu.lowering.plan import (
     Cache,
     Columns,
     Layers,
+    Place,
     Plan,
     Stack,
 )
 from vllm_spyre.backend.inputs import PagedInputs
+from vllm_spyre.backend.kv_pool import place_of
 from vllm_spyre.backend.program import Resources
 from vllm_spyre.backend.workspace import Workspace
 from vllm_spyre.errors import DeviceError
@@ -57,6 +59,8 @@ class BoundPlan:
                 return pack(packer, argument)
             if isinstance(argument, Columns):
                 return buffers[argument.buffer].narrow(1, argument.start, argument.width)
+            if isinstance(argument, Place):
+                return place_of(caches[argument.cache])
             return caches[argument.index] if isinstance(argument, Cache) else argument
 
         self.steps = [call.kernel(*map(resolve, call.arguments)) for call in plan.calls]
