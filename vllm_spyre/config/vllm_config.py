@@ -132,6 +132,11 @@ def _read_flags(config: VllmConfig, spec: ModelSpec) -> Flags:
 
 def _refuse_unserved(config: VllmConfig) -> None:
     """Refuse the values that we cannot serve, of flags that we otherwise do."""
+    if (cache := config.cache_config).sliding_window_cache_dtype:
+        raise ConfigError(
+            "A --kv-cache-dtype that gives windowed layers a format of their own cannot be served: "
+            f"all layers share one. Use {cache.cache_dtype} or {cache.sliding_window_cache_dtype}."
+        )
     for checkpoint in filter(None, (config, draft_checkpoint(config))):
         if (name := checkpoint.load_config.load_format) not in LOAD_FORMATS:
             raise ConfigError(
