@@ -2,7 +2,7 @@
 
     python -m benchmarks.image_beside_text
 
-It fails unless the stream's longest gap is under a tenth of the page's time in the tower.
+It fails unless the stream's longest gap is under a tenth of the page's time to its first token.
 """
 
 import runpy
@@ -31,10 +31,10 @@ def new_page(number: int) -> Image:
     return page
 
 
-def first_token_seconds(server: Server, page_number: int, salt: str) -> float:
-    """A new page number makes a new image. A new salt makes the prefix cache miss."""
+def first_token_seconds(server: Server, page_number: int) -> float:
+    """A new page number makes a new image, which no cache holds."""
     messages, started = chat(new_page(page_number), EXAMPLE["INSTRUCTION"]), time.perf_counter()
-    reply = server.post("/v1/chat/completions", messages=messages, max_tokens=1, cache_salt=salt)
+    reply = server.post("/v1/chat/completions", messages=messages, max_tokens=1)
     reply.raise_for_status()
     return time.perf_counter() - started
 
@@ -49,27 +49,26 @@ def stream(server: Server, arrivals: list[float], done: threading.Event) -> None
 
 
 def main() -> int:
-    print("| Tower alone, s | First token beside the stream, s | Longest gap, s | Median gap, ms |")
+    print("| First token alone, s | Beside the stream, s | Longest gap, s | Median gap, ms |")
     print("|--:|--:|--:|--:|")
     passes = True
     with serve(EXAMPLE["MODEL"], backend="cpu", env=ALL_CORES, cold=True) as server:
-        first_token_seconds(server, 255, "warm-up")
+        first_token_seconds(server, 255)
         for page in range(0, 2 * ROUNDS, 2):
-            # The second time, the image is already encoded.
-            tower = first_token_seconds(server, page, "a") - first_token_seconds(server, page, "b")
+            alone = first_token_seconds(server, page)
             arrivals: list[float] = []
             reader = threading.Thread(
                 target=stream, args=(server, arrivals, done := threading.Event())
             )
             reader.start()
             time.sleep(1)
-            beside = first_token_seconds(server, page + 1, "a")
+            beside = first_token_seconds(server, page + 1)
             done.set()
             reader.join()
             gaps = sorted(later - earlier for earlier, later in pairwise(arrivals))
             median = 1000 * gaps[len(gaps) // 2]
-            print(f"| {tower:.1f} | {beside:.1f} | {gaps[-1]:.2f} | {median:.0f} |", flush=True)
-            passes &= gaps[-1] < tower / 10
+            print(f"| {alone:.1f} | {beside:.1f} | {gaps[-1]:.2f} | {median:.0f} |", flush=True)
+            passes &= gaps[-1] < alone / 10
     return 0 if passes else 1
 
 

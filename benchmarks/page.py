@@ -36,7 +36,7 @@ def main() -> None:
     torch.set_num_threads(host.cpu_count())
     processor = transformers.AutoProcessor.from_pretrained(name)
     with serve(name, backend="cpu", env=ALL_CORES, cold=True) as server:
-        contestants = {"vllm-spyre": partial(first_token_seconds, server, salt="a")}
+        contestants = {"vllm-spyre": partial(first_token_seconds, server)}
         for dtype in ["float32", *["bfloat16"] * torch.ops.mkldnn._is_mkldnn_bf16_supported()]:
             model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
             contestants[f"transformers, {dtype}"] = partial(library_seconds, model, processor)
