@@ -76,10 +76,12 @@ def save_granite_vision_4(folder):
     grids = [[32, 32], [32, 64], [64, 32], [96, 160]]
     text = {**DECODER_DEFAULTS, **GRANITE, "num_hidden_layers": 4, "tie_word_embeddings": True}
     tower = {**TOWER, "model_type": "siglip_vision_model", "hidden_size": 64, "image_size": 32}
+    qformer = {"num_hidden_layers": 1, "intermediate_size": 48, "cross_attention_frequency": 1}
+    qformer |= {"hidden_size": 64, "encoder_hidden_size": 64, "num_attention_heads": 1}
     config = transformers.Granite4VisionConfig(
         text_config=text,
         vision_config=tower,
-        qformer_config={"num_hidden_layers": 1, "intermediate_size": 48},
+        qformer_config=qformer,
         image_token_index=IMAGE_ID,
         image_grid_pinpoints=grids,
         vision_feature_select_strategy="full",
