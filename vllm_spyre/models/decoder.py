@@ -185,6 +185,11 @@ class Decoder(Family):
         }
 
     @property
+    def routed_modules(self) -> set[str]:
+        """The experts' matrices, and their routers."""
+        return {weight.module for weight in self.weights.values() if weight.routed}
+
+    @property
     def outer_linears(self) -> set[str]:
         """The head, and any other linear module outside the layers."""
         outside = (module for module in self.matrices if not module.startswith(self.layer_prefix))

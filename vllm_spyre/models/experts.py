@@ -79,7 +79,7 @@ class WithExperts(Decoder):
         if not self.experts:
             return spec
         if self.publishes_stacks:  # a config that says Linear does not tell if stacks are quantised
-            routed = {weight.module for weight in self.weights.values() if weight.routed}
+            routed = self.routed_modules
             others = {name: shape for name, shape in self.matrices.items() if name not in routed}
             spec = replace(spec, kept_by_kernels=self._kept(others))
         return replace(spec, experts=self.experts, evidence=Evidence.NEW_OPERATORS)

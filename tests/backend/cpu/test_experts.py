@@ -48,7 +48,7 @@ def plain(experts, source, for_router):
     ids=str,
 )
 def test_experts(kind, tolerance, monkeypatch):
-    monkeypatch.setattr(kernels, "BAND_BYTES", 0)  # so that an expert has several bands
+    monkeypatch.setattr(kernels, "tiles_in_a_band", lambda _: 4)  # an expert has several bands
     experts = experts_in(kind)
     source, for_router = torch.randn(2, ROWS, HIDDEN)
     expected, packed = plain(experts, source, for_router), KernelExperts(experts, Packer(experts))

@@ -153,8 +153,7 @@ class Adapter:
     def read(self, dtype: str) -> dict[str, Factors]:
         """Each module's factors in fp32, for --enable-lora. They must also be finite in `dtype`."""
         if others := self._pairs.keys() - adaptable(self._decoder):
-            routed = {weight.module for weight in self._decoder.weights.values() if weight.routed}
-            what = "experts or their router, in " if others & routed else ""
+            what = "experts or their router, in " if others & self._decoder.routed_modules else ""
             raise self._only_merged(f"it adapts {what}{some(others)}")
         factors = {module: self._factors(module) for module in self._pairs}
         largest = torch.finfo(getattr(torch, dtype)).max

@@ -12,7 +12,7 @@ import torch
 
 from vllm_spyre.backend.cpu.kernels.activations import FORMULAS
 from vllm_spyre.backend.cpu.kernels.formats import Format, panel_width
-from vllm_spyre.backend.cpu.kernels.linear import BAND_BYTES, PREFETCH_BYTES
+from vllm_spyre.backend.cpu.kernels.linear import PREFETCH_BYTES, tiles_in_a_band
 from vllm_spyre.backend.cpu.kernels.tile import CACHE_LINE, Prefetch
 from vllm_spyre.backend.cpu.kernels.weights import PackedWeights
 from vllm_spyre.backend.cpu.lang import ir
@@ -49,8 +49,7 @@ class PackedExperts:
 
 
 def band_height(format: Format) -> int:
-    tile_bytes = format.input_width * format.input_dtype.itemsize * format.tile_height
-    return max(BAND_BYTES // tile_bytes, 4) * format.tile_height
+    return tiles_in_a_band(format) * format.tile_height
 
 
 def _visits(buffer: Rows, chosen: int) -> Rows:

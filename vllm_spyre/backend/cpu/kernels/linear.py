@@ -31,6 +31,11 @@ def row_stride(width: int, dtype: torch.dtype) -> int:
     return (size + CACHE_LINE if size % 512 == 0 else size) // dtype.itemsize
 
 
+def tiles_in_a_band(format: Format) -> int:
+    tile_bytes = format.input_width * format.input_dtype.itemsize * format.tile_height
+    return max(BAND_BYTES // tile_bytes, 4)
+
+
 @kernel
 def linear(
     job: Job,
@@ -83,10 +88,9 @@ def linear(
                     write(sums[column], panel * outputs + column)
 
     # Bands and tiles are cut evenly, since a short tile wastes the arithmetic units.
-    most_tiles = max(BAND_BYTES // (format.input_width * format.input_dtype.itemsize * tallest), 4)
     all_tiles = ir.ceil_div(job.rows, tallest)
     for_every_thread = ir.minimum(ir.ceil_div(job[Field.THREADS] * 4, panel_count), all_tiles)
-    bands = ir.maximum(ir.ceil_div(all_tiles, most_tiles), for_every_thread)
+    bands = ir.maximum(ir.ceil_div(all_tiles, tiles_in_a_band(format)), for_every_thread)
     for task in job.share(bands * panel_count):
         band, index = task // panel_count, task % panel_count
         height = ir.ceil_div(job.rows, all_tiles)

@@ -18,7 +18,7 @@ from vllm_spyre.backend.cpu import HEAD_MULTIPLE
 from vllm_spyre.backend.cpu.kernels import attention, kv_cache
 from vllm_spyre.backend.cpu.kernels.linear import Activation
 from vllm_spyre.backend.cpu.kernels.weights import format_of
-from vllm_spyre.backend.cpu.lang.launch import Launch, Steps
+from vllm_spyre.backend.cpu.lang.launch import run_step
 from vllm_spyre.backend.cpu.lowering.encoder import layout
 from vllm_spyre.backend.cpu.lowering.modules import PackedLinear, Packer
 from vllm_spyre.backend.cpu.processor import processor
@@ -116,9 +116,9 @@ class KernelAttention:
 
         cache = torch.empty(2, round_up(shown, BLOCK_SIZE) * heads * padded, dtype=self.dtype)
         store = kv_cache.store(as_rows(keys), as_rows(values), *cache, padded)
-        Launch(Steps([store]), shown, inputs={"slot_mapping": torch.arange(shown)}).run()
+        run_step(store, shown, {"slot_mapping": torch.arange(shown)})
         target, spans = torch.empty(patches, heads * padded), layout([patches])["block_table"]
         spans[:, -1] = shown
         attend = attention.attend_both_ways(as_rows(queries), target, *cache, padded, scale)
-        Launch(Steps([attend]), patches, inputs={"block_table": spans}).run()
+        run_step(attend, patches, {"block_table": spans})
         return target.view(patches, heads, padded)[..., :size]
