@@ -21,7 +21,7 @@ spec:
     - name: vLLM
   containers:
     - name: kserve-container
-      image: registry.example.com/vllm-spyre:0.2.0
+      image: registry.example.com/vllm-spyre:0.3.0
       args:
         - vllm
         - serve

@@ -40,7 +40,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: server
-          image: registry.example.com/vllm-spyre:0.2.0
+          image: registry.example.com/vllm-spyre:0.3.0
           args:
             - vllm
             - serve

@@ -51,7 +51,7 @@ spec:
       fsGroup: 1001 # remove it on OpenShift, which picks its own
     containers:
       - name: main
-        image: registry.example.com/vllm-spyre:0.2.0
+        image: registry.example.com/vllm-spyre:0.3.0
         command: # KServe's own has no login shell, which the image's set-up of the cards needs
           - bash
           - -lc
