@@ -22,6 +22,11 @@ pytestmark = pytest.mark.quick
 RELEASE, RELEASE_2, RELEASE_3 = map(Path(__file__).with_name, ("0.1.0", "0.2.0", "0.3.0"))
 LATER = pytest.mark.parametrize("release", [RELEASE_2, RELEASE_3], ids=lambda path: path.name)
 PROFILES = {"VLLM_SPYRE_MODEL_CONFIG_FILE": str(RELEASE / "profiles.yaml")}
+TENANTS = {"VLLM_SPYRE_TENANTS_FILE": str(RELEASE_3 / "tenants.yaml")}
+DRAFTS = (
+    *("--spec-method", "draft_model", "--spec-model", "small", "--spec-tokens", 4),
+    *("--draft-acceptance", 0.7, "--draft-tokens-per-second", 250),
+)
 GRANITE_8B = {
     "architectures": ["GraniteForCausalLM"],
     "model_type": "granite",
@@ -68,7 +73,7 @@ def key_paths(data, path=()):
     return {path}
 
 
-@pytest.mark.parametrize("release", [RELEASE, RELEASE_2], ids=lambda path: path.name)
+@pytest.mark.parametrize("release", [RELEASE, RELEASE_2, RELEASE_3], ids=lambda path: path.name)
 def test_a_profile_gives_what_check_found(granite, capsys, monkeypatch, release):
     then = json.loads((release / "check.json").read_text())
     now = printed(capsys, monkeypatch, "check", granite, "--load-format", "dummy")
@@ -114,18 +119,26 @@ def test_a_servers_trace_opens_whole(release):
         assert (entry.sender.tenant, entry.sender.weight, entry.sender.priority) == sender
 
 
-def test_plan_prints_what_it_did_for_a_servers_trace(granite, capsys, monkeypatch):
-    then = json.loads((RELEASE_2 / "plan.json").read_text())
-    files = ("--trace", RELEASE_2 / "trace.jsonl", "--costs", RELEASE_2 / "costs.json")
-    now = printed(capsys, monkeypatch, "plan", granite, *files)
+@pytest.mark.parametrize(
+    ("release", "flags", "env"),
+    [(RELEASE_2, (), {}), (RELEASE_3, DRAFTS, TENANTS)],
+    ids=["0.2.0", "0.3.0"],
+)
+def test_plan_prints_what_it_did_for_a_servers_trace(
+    granite, capsys, monkeypatch, release, flags, env
+):
+    then = json.loads((release / "plan.json").read_text())
+    files = ("--trace", release / "trace.jsonl", "--costs", RELEASE_2 / "costs.json")
+    now = printed(capsys, monkeypatch, "plan", granite, *files, *flags, env=PROFILES | env)
     assert key_paths(now) >= key_paths(then)
     for key in ("version", "requests", "generated_tokens", "cached_prompt_tokens", "costs"):
         assert now[key] == then[key]
 
 
-def test_size_keeps_its_keys_and_its_answer(granite, capsys, monkeypatch):
-    then = json.loads((RELEASE_2 / "size.json").read_text())
-    flags = ["--trace", RELEASE_2 / "trace.jsonl", "--request-rate", 1]
+@LATER
+def test_size_keeps_its_keys_and_its_answer(granite, capsys, monkeypatch, release):
+    then = json.loads((release / "size.json").read_text())
+    flags = ["--trace", release / "trace.jsonl", "--request-rate", 1]
     flags += ["--first-token-seconds", 2, "--token-gap-seconds", 0.5]
     now = printed(capsys, monkeypatch, "size", granite, *flags, cards=4, env={})
     assert key_paths(now) >= key_paths(then)

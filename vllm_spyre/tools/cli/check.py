@@ -38,12 +38,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--for-card",
         action="store_true",
-        help="Judge a deployment on cards that this host lacks. It needs only config.json.",
+        help="Check a deployment on cards, from a host that has none. It needs only config.json.",
     )
     add = parser.add_argument_group("the acceptance test").add_argument
-    add("--run", action="store_true", help="Start the engine, and compare it with `eager`.")
-    add("--tolerance", type=float, metavar="X", help="The largest error that passes.")
-    add("--save-costs", type=Path, metavar="FILE", help="Write the timings for `plan --costs`.")
+    add(
+        "--run",
+        action="store_true",
+        help="Start the engine, and compare its results with those of plain PyTorch.",
+    )
+    add(
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="The largest difference that passes. The default depends on the precision.",
+    )
+    add(
+        "--save-costs",
+        type=Path,
+        metavar="FILE",
+        help="Save how long the calls took, for the --costs of `size` and `plan`.",
+    )
     add_engine_arguments(parser)
 
 

@@ -29,14 +29,19 @@ def add_draft_arguments(parser: argparse.ArgumentParser) -> None:
         ACCEPTANCE,
         type=flag_type(_chance),
         metavar="RATE",
-        help="The chance that a draft is accepted if all before it are, from 0 to 1.",
+        help="The chance, from 0 to 1, that a draft is accepted once those before it have been.",
     )
-    add(SPEED, type=positive, metavar="N", help="The draft model's speed for one text.")
+    add(
+        SPEED,
+        type=positive,
+        metavar="N",
+        help="How fast the draft model generates for one request.",
+    )
     add(
         PROMPT_SPEED,
         type=positive,
         metavar="N",
-        help=f"Its speed on a prompt. The default is {PROMPT_SPEEDUP} times the other.",
+        help=f"How fast it reads a prompt. The default is {PROMPT_SPEEDUP} times {SPEED}.",
     )
 
 

@@ -53,12 +53,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="Print the figures as JSON.")
     add("--plot", type=Path, metavar="FILE", help="Draw the schedule, as .png, .svg or .pdf.")
     add_traffic_arguments(parser)
-    add = parser.add_argument_group("costs, in place of the roofline's best case").add_argument
-    add("--costs", metavar="NAME|FILE", help=f"{', '.join(PRESETS)}, or a file from `check --run`.")
-    add("--prefill-call-seconds", type=float, metavar="S", help="One prefill call.")
-    add("--decode-call-seconds", type=float, metavar="S", help="One decode call, less its KV.")
-    add("--kv-token-seconds", type=float, metavar="S", help="Reading one padded KV token.")
-    add("--prefill-kv-token-seconds", type=float, metavar="S", help="A prefill attending to one.")
+    add = parser.add_argument_group("how long the card's calls take").add_argument
+    add(
+        "--costs",
+        metavar="NAME|FILE",
+        help=f"A preset ({', '.join(PRESETS)}), or a file from `check --run --save-costs`. The "
+        f"default is {ROOFLINE.name}, which is a best case. The flags below override its parts.",
+    )
+    for flag, meaning in {
+        "--prefill-call-seconds": "The fixed time of a prefill call.",
+        "--decode-call-seconds": "The fixed time of a decode call.",
+        "--kv-token-seconds": "The time that each padded token of context adds to a decode call.",
+        "--prefill-kv-token-seconds": "The time that each token of context adds to a prefill call.",
+    }.items():
+        add(flag, type=float, metavar="S", help=meaning)
     add_draft_arguments(parser)
     add_engine_arguments(parser)
 

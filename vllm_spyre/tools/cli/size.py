@@ -66,18 +66,29 @@ FULL_BATCH_GAP = 1.4  # times a chunk plus a decode call: a gap with room for a 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the targets, at p99").add_argument
     positive = flag_type(positive_float)
-    add(FIRST_TOKEN, type=positive, metavar="S", required=True, help="Or an encoder's answer.")
-    add(TOKEN_GAP, type=positive, metavar="S", help="Between two tokens of a decoder's answer.")
+    add(
+        FIRST_TOKEN,
+        type=positive,
+        metavar="S",
+        required=True,
+        help="The longest wait for the first token, or for an embedder's or a reranker's answer.",
+    )
+    add(
+        TOKEN_GAP,
+        type=positive,
+        metavar="S",
+        help="The longest gap between two tokens. A model that generates text needs this.",
+    )
     add_traffic_arguments(parser)
     add = parser.add_argument
     add(
         "--costs",
         metavar="NAME|FILE",
-        help=f"Decide on {', '.join(PRESETS)}, or a file from `check --run`. The default is "
-        f"{KERNEL_TIMINGS.name}.",
+        help=f"How long the card's calls take: a preset ({', '.join(PRESETS)}), or a file from "
+        f"`check --run --save-costs`. The default is {KERNEL_TIMINGS.name}.",
     )
     add("--json", action="store_true", help="Print the answer as JSON.")
-    add("--plot", type=Path, metavar="FILE", help="Draw load and latency: .png, .svg or .pdf.")
+    add("--plot", type=Path, metavar="FILE", help="Draw load and latency, as .png, .svg or .pdf.")
     add_draft_arguments(parser)
     add_engine_arguments(parser)
     parser.set_defaults(tensor_parallel_size=None, data_parallel_size=None)

@@ -23,16 +23,31 @@ _LENGTHS = ("prompt_tokens", "output_tokens", "cached_tokens")
 def add_traffic_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the traffic: a trace, or typical lengths").add_argument
     whole = flag_type(positive_int)
-    add("--trace", metavar="FILE", help="CSV or JSON Lines of request lengths.")
-    add("--limit", type=whole, metavar="N", help="Replay only the first N requests.")
-    add("--prompt-tokens", type=whole, metavar="N", help="With no trace: a prompt's length.")
-    add("--output-tokens", type=whole, metavar="N", help="With no trace: an answer's length.")
-    add("--cached-tokens", type=whole, metavar="N", help="With no trace: a prefix that all share.")
+    add("--trace", metavar="FILE", help="A CSV or JSON Lines file with one row for each request.")
+    add(
+        "--limit",
+        type=whole,
+        metavar="N",
+        help=f"Replay only the first N requests. With no trace, the default is {TYPICAL_REQUESTS}.",
+    )
+    add(
+        "--prompt-tokens", type=whole, metavar="N", help="With no trace, the length of each prompt."
+    )
+    add(
+        "--output-tokens", type=whole, metavar="N", help="With no trace, the length of each answer."
+    )
+    add(
+        "--cached-tokens",
+        type=whole,
+        metavar="N",
+        help="With no trace, the length of a prefix that all prompts share.",
+    )
     add(
         "--request-rate",
         type=flag_type(positive_float),
         metavar="R",
-        help="Requests a second: at random times, or in the pattern of --arrivals trace.",
+        help="The average number of requests a second. They arrive at random, or with the trace's "
+        "own bursts if you add --arrivals trace.",
     )
     add(
         "--arrivals",
@@ -42,22 +57,29 @@ def add_traffic_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--time-unit",
         choices=list(TIME_UNITS),
-        help="Of the trace's times. A spreadsheet's is days.",
+        help="The unit of the trace's times, if they are numbers. Spreadsheets count in days.",
     )
-    add("--date-order", choices=DATE_ORDERS, help="Of the trace's dates, such as 01/02/2025.")
+    add("--date-order", choices=DATE_ORDERS, help="How to read a date such as 01/02/2025.")
     add(
         "--column",
         type=flag_type(_column),
         action="append",
         metavar="NAME=ROLE",
-        help=f"What a column of the trace holds: {', '.join(USER_ROLES)}. It may be repeated.",
+        help=f"Say what a column of the trace holds. ROLE is one of {', '.join(USER_ROLES)}. "
+        "Repeat the flag for each column.",
     )
-    add("--hash-block-tokens", type=whole, metavar="N", help="The tokens of each of its hash_ids.")
+    add(
+        "--hash-block-tokens",
+        type=whole,
+        metavar="N",
+        help="How many tokens each of the trace's hash_ids stands for.",
+    )
     add(
         "--max-tokens",
         choices=["exact", "open"],
         default="exact",
-        help="Requests state their true length (the default), or allow the rest of the context.",
+        help="Whether each request sets max_tokens to the length of its answer (the default), or "
+        "leaves it open.",
     )
 
 
