@@ -1,5 +1,6 @@
 """For the tests that run the cpu back end's kernels."""
 
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -17,6 +18,14 @@ def on_processor(chosen):
         yield choose(chosen)
     finally:
         choose(before)
+
+
+@contextmanager
+def without_llvmlite():
+    """`mock.patch.dict` would also forget every module that is first imported meanwhile."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "llvmlite", None)
+        yield
 
 
 @contextmanager

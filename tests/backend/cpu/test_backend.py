@@ -19,7 +19,7 @@ from harness.reference import (
     reference_model,
 )
 from harness.tiny_models import save_decoder
-from tests.support.kernels import needs_kernels, on_processor, threads
+from tests.support.kernels import needs_kernels, on_processor, threads, without_llvmlite
 from vllm_spyre.backend.cpu.kernels import formats
 from vllm_spyre.backend.cpu.lang import compiler, kernel, kernel_cache
 from vllm_spyre.backend.cpu.processor import choose, processor
@@ -221,7 +221,7 @@ def test_embeddings_give_the_logits_of_their_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("machine", "need"),
     [
-        (lambda: mock.patch.dict(sys.modules, llvmlite=None), "the llvmlite package"),
+        (without_llvmlite, "the llvmlite package"),
         pytest.param(
             lambda: mock.patch("llvmlite.__version__", "0.43.0"),
             "llvmlite 0.45 or later",

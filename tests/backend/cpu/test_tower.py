@@ -1,7 +1,7 @@
 """Vision towers on the kernels, against the same towers in plain transformers."""
 
 import copy
-import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,7 +13,7 @@ import transformers
 from harness.engines import SMALL, make_llm
 from harness.gemma import SMALL_KIND, save_gemma
 from harness.vision import picture
-from tests.support.kernels import needs_kernels, on_processor
+from tests.support.kernels import needs_kernels, on_processor, without_llvmlite
 from vllm_spyre.backend.cpu.processor import processor
 from vllm_spyre.backend.registry import BACKENDS, speed_up_tower
 from vllm_spyre.models.registry import vision_model_of
@@ -133,14 +133,14 @@ def test_attention_follows_the_mask(hidden):
 @pytest.mark.parametrize(
     ("backend", "fault", "warnings"),
     [
-        ("eager", {}, 0),
-        ("emulator", {"llvmlite": None}, 1),
+        ("eager", nullcontext, 0),
+        ("emulator", without_llvmlite, 1),
     ],
 )
 def test_without_the_kernels_a_tower_stays_as_it_is(docling, log, backend, fault, warnings):
     tower = tower_of(docling)
     expected = features(tower, docling)
-    with mock.patch.dict(sys.modules, fault):
+    with fault():
         speed_up_tower(deployment(backend), tower)
     assert torch.equal(features(tower, docling), expected)
     assert log.text.count("faster kernels need the llvmlite package") == warnings
