@@ -196,6 +196,7 @@ def test_a_plan_neither_minds_the_hosts_memory_nor_writes_a_trace(
         ("--data-parallel-size 0", "1 or more"),
         ("--request-rate 1 --arrivals at-once", "disagree"),
         ("--time-unit ms", "Add --arrivals trace"),
+        ("--column sent=arrival", "Add --arrivals trace"),
         ("--prompt-tokens 5", "in place of --trace"),
         ("--max-model-len 8", "Every request is over 8 tokens"),
         ("--spec-method ngram --spec-tokens 2", "which drafts hit"),

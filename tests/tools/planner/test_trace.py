@@ -215,6 +215,16 @@ def test_a_prompt_in_parts_is_read_whole(tmp_path, form):
     assert read(tmp_path, json.dumps([REPLIES[form]] * 2).encode()) == WHOLE
 
 
+def test_the_column_of_arrivals_may_be_named(tmp_path):
+    contents = b"created,sent,prompt,output\n0,10,1374,44\n90,14.5,396,109\n"
+    trace = read(tmp_path, contents, timed=True, roles={"sent": "arrival"})
+    assert [entry.arrival for entry in trace] == [0, 4.5]
+    with pytest.raises(ConfigError, match="--column NAME=arrival"):
+        read(tmp_path, contents.replace(b"created", b"left"), timed=True)
+    with pytest.raises(ConfigError, match="two columns as the arrival"):
+        read(tmp_path, contents, timed=True, roles={"sent": "arrival", "created": "arrival"})
+
+
 def test_a_count_that_is_not_understood_is_refused_until_it_is_explained(tmp_path):
     contents = b"usage.input_tokens,system_tokens,reused_tokens,output_tokens,billed_tokens\n"
     contents += b"44,4000,3968,30,7\n" * 2

@@ -52,7 +52,8 @@ def add_traffic_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--arrivals",
         choices=["trace", "at-once"],
-        help="Send requests at the trace's times, or queue them all at once (the default of plan).",
+        help="Send requests at the trace's times, or queue them all at once. `plan` queues them by "
+        "default, and `size` needs `trace` or --request-rate.",
     )
     add(
         "--time-unit",
@@ -95,7 +96,13 @@ def read_traffic(args: argparse.Namespace, deployment: Deployment) -> list[Entry
     tenants_file = deployment.settings.tenants_file
     if args.request_rate and args.arrivals == "at-once":
         raise ConfigError("--request-rate and --arrivals at-once disagree. Remove one.")
-    for flag, value in (("--time-unit", args.time_unit), ("--date-order", args.date_order)):
+    roles = dict(args.column or ())
+    about_times = {
+        "--time-unit": args.time_unit,
+        "--date-order": args.date_order,
+        "--column NAME=arrival": "arrival" in roles.values(),
+    }
+    for flag, value in about_times.items():
         if value and not timed:
             raise ConfigError(f"{flag} is for the trace's own times. Add --arrivals trace.")
     if args.trace:
@@ -104,7 +111,7 @@ def read_traffic(args: argparse.Namespace, deployment: Deployment) -> list[Entry
             args.trace,
             args.limit,
             Clock(args.time_unit, args.date_order, bool(args.request_rate)) if timed else None,
-            roles=dict(args.column or ()),
+            roles=roles,
             hash_block_tokens=args.hash_block_tokens,
             generates=generates,
             tenants=_listed_senders(tenants_file) if tenants_file else None,

@@ -61,6 +61,7 @@ USER_ROLES = {
     "prompt": Role.MORE_PROMPT,
     "output": Role.MORE_OUTPUT,
     "cached": Role.CACHED,
+    "arrival": Role.ARRIVAL,
     "tenant": Role.TENANT,
     "ignored": Role.IGNORED,
 }
@@ -108,8 +109,9 @@ class _Layout(NamedTuple):
 class Columns:
     def __init__(self, generates: bool, stated: Mapping[str, str], senders: Senders) -> None:
         """An encoder's trace needs no output length. `stated` has the user's USER_ROLES."""
-        if list(stated.values()).count("tenant") > 1:
-            raise ConfigError("--column names two columns as the tenant. Remove one.")
+        for role in ("arrival", "tenant"):
+            if list(stated.values()).count(role) > 1:
+                raise ConfigError(f"--column names two columns as the {role}. Remove one.")
         self.bare = ["prompt", "output"] if generates else ["prompt"]
         self._generates, self._senders = generates, senders
         self._stated = {key_of(name): USER_ROLES[role] for name, role in stated.items()}

@@ -18,7 +18,10 @@ UNIX_YEARS = (1e9, 4.2e9)  # 2001 to 2103, in seconds
 SPREADSHEET_YEARS = (36526, 73051)  # 2000 to 2099, in days
 NO_DATE = datetime(4, 1, 1)  # for what a cell leaves out
 CROWDED_MINUTE = 10  # requests, which would make a false burst if all came at its start
-FIX = "Give `timestamp` in seconds or as 2025-01-31 09:30:00, or leave out --arrivals trace."
+FIX = (
+    "Give `timestamp` in seconds or as 2025-01-31 09:30:00, name another column with "
+    "--column NAME=arrival, or leave out --arrivals trace."
+)
 
 _NUMBERS = {
     decimal: re.compile(
