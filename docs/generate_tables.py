@@ -68,10 +68,9 @@ def metrics(*writers):
 
 
 REQUEST_LIMITS = {
-    "Bytes of text in one prompt, or 8 for each token of the context if that is more": (
-        body_limits.MAX_PROMPT_BYTES
-    ),
+    "Bytes of text in one prompt": body_limits.MAX_PROMPT_BYTES,
     "Bytes of text in all prompts": body_limits.MAX_TEXT_BYTES,
+    "Token ids sent in place of text": body_size.MAX_TOKEN_IDS,
     "Messages and their parts": body_size.MAX_ITEMS,
     "Images": body_size.MAX_IMAGES,
     "`n`": params.MAX_N,

@@ -120,7 +120,10 @@ class Settings:
         None, str, "A YAML file of [tenants](tenants.md), with their keys, weights and limits."
     )
     attention: str | None = _setting(
-        None, str, "An attention variant to use in place of the first one that fits."
+        None,
+        str,
+        "An implementation of attention to use in place of the first that fits. The error for an "
+        "unknown name lists them all.",
     )
     widen_heads: bool | None = _setting(
         None,
@@ -189,7 +192,7 @@ class Settings:
 _BY_FLAGS = "--max-num-seqs and --max-model-len replaced it"
 _ONE_POLICY = "the scheduler has one policy, which bounds every request's wait"
 _ON_METRICS = "timings are always logged at start-up and served on /metrics"
-_HOST_TOWER = "the vision tower runs on the CPU, beside the steps, once for each image"
+_HOST_TOWER = "the vision tower runs on the CPU, in its own thread, once for each image"
 
 # Variables of vllm-spyre 1.x and sendnn-inference that are accepted, and why each does nothing.
 WITHOUT_EFFECT = {
@@ -202,7 +205,7 @@ WITHOUT_EFFECT = {
     "MAX_BATCH_SIZE": _BY_FLAGS,
     "MAX_CONTEXT_LENGTH": _BY_FLAGS,
     "N_BLOCKS": "--num-gpu-blocks-override replaced it",
-    "RM_PADDED_BLOCKS": "each call is always padded to its own width only",
+    "RM_PADDED_BLOCKS": "each call is always padded only to its longest context",
     "MAX_WAITING_TIME_SECONDS": _ONE_POLICY,
     "ENABLE_PREFILL_OPTIMIZATION": _ONE_POLICY,
     "N_TOKENS_PREFILL_PRIO": _ONE_POLICY,

@@ -109,6 +109,4 @@ spec:
         limits:
           cpu: "8" # or KServe sets its own, of 1
           memory: 128Gi
-          # One for each rank. For tensor parallel, ibm.com/spyre_pf_tier0. On Z, or with card
-          # management, ibm.com/spyre_vf, and the variable FLEX_DEVICE=VF.
-          ibm.com/spyre_pf: 1
+          ibm.com/spyre_pf: 1 # one for each rank. docs/deployment.md has the other resources

@@ -31,17 +31,17 @@ def publish_start_up(files: SeriesFiles, deployment: Deployment, warm_up_seconds
     if merged := deployment.settings.lora_adapter:
         adapters.append((merged, "merged"))
     for name, kind in adapters:
-        files.constant("adapter_info", "A LoRA adapter of start-up.", 1, adapter=name, kind=kind)
+        files.constant("adapter_info", "An adapter loaded at start-up.", 1, adapter=name, kind=kind)
 
 
 def _drafter_series(files: SeriesFiles) -> tuple[Total, ...]:
     """In the order of the fields of `Usage`."""
-    work = "The draft model's time at work, beside the target's calls or between them."
+    work = "The time that the draft model has spent computing."
     return (
         files.counter("drafter_seconds", work, phase="prefill"),
         files.counter("drafter_seconds", work, phase="decode"),
         files.counter("drafter_wait_seconds", "The time for which steps waited for their drafts."),
-        files.counter("drafter_failures", "1 once the draft model has failed, and is left out."),
+        files.counter("drafter_failures", "1 once the draft model has failed and is disabled."),
     )
 
 
@@ -73,7 +73,7 @@ class StepMetrics:
             "padded_kv_tokens", "Rows x padded context, summed over decode calls."
         )
         self._over_volume = files.counter(
-            "rows_over_volume", "Decode rows that the volume limit kept out of a single call."
+            "rows_over_volume", "Decode rows that the volume limit pushed into an extra call."
         )
         self._sat_out = files.counter(
             "rows_sat_out", "Requests that were decoding, and were not part of a decode step."

@@ -120,7 +120,8 @@ class AdapterConfig:
             if stored.get("invocation_string"):
                 raise self.refusal(
                     "it is an activated LoRA in the old form, with an invocation_string",
-                    "Add that string's token ids to its config, as alora_invocation_tokens.",
+                    "Add alora_invocation_tokens to its adapter_config.json, with what the base "
+                    "model's tokenizer gives for encode(string, add_special_tokens=False).",
                 )
             return ()
         if not tokens:
