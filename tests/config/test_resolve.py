@@ -303,6 +303,10 @@ def test_a_static_shape_that_cannot_fit_is_refused_with_one_that_does():
 def test_weights_that_cannot_fit_are_refused():
     with pytest.raises(ConfigError, match=r"weights 15\.\d+ GiB.*No shorter"):
         deploy(GRANITE_8B, "cpu", memory=8 * GIB)
+    with pytest.raises(ConfigError, match=r"free memory, which 6 ranks share\. Add memory\. No"):
+        deploy(
+            GRANITE_8B, "cpu", tensor_parallel_size=2, data_parallel_size_local=3, memory=8 * GIB
+        )
 
 
 @given(

@@ -282,3 +282,11 @@ def test_heads_of_64_for_a_card(cli, tmp_path, widen, evidence, outlook):
     status, out, _ = cli("check", "--for-card", model, *SMALL_FLAGS, env=env)
     assert status == 0 and f"Evidence on the card's path: {evidence}" in out
     assert out.splitlines()[-1].startswith(outlook)
+
+
+@pytest.mark.parametrize("compute", ["SENTIENT", "SENULATOR"])
+def test_what_a_host_with_cards_needs_is_spelt_out(cli, model, compute):
+    flags = ("--for-card", model, *SMALL_FLAGS, "-tp", 2, "-dp", 3)
+    status, out, _ = cli("check", *flags, env={"FLEX_COMPUTE": compute})
+    assert status == 0 and "3 engines need 6 cards in one host." in out
+    assert ("Set FLEX_COMPUTE=SENTIENT" in out) == (compute == "SENULATOR")

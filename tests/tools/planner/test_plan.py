@@ -209,6 +209,11 @@ def test_a_mistake_is_one_message(granite_8b, command, flags, cause):
     assert "Traceback" not in err and "input_value" not in err
 
 
+def test_a_long_run_is_also_given_in_hours(granite_8b, command):
+    flags = "--prefill-call-seconds 1800 --decode-call-seconds 3600 --kv-token-seconds 0"
+    assert "in 9,000.0 s (2.5 hours) from" in command(granite_8b, [(10, 3)], flags)[1]
+
+
 def test_the_text_labels_what_is_modelled_and_the_plot_has_four_panels(
     granite_8b, command, tmp_path
 ):

@@ -7,7 +7,7 @@ from packaging.version import Version
 from vllm_spyre.config.flags.given import Flags
 from vllm_spyre.config.limits.cache_groups import group_layers
 from vllm_spyre.config.limits.machine import UNRELEASED, Machine
-from vllm_spyre.config.limits.memory_budget import gib, memory_budget
+from vllm_spyre.config.limits.memory_budget import memory_budget, memory_of_a_rank
 from vllm_spyre.config.limits.profiles import ContinuousEntry, Profile, continuous_entries
 from vllm_spyre.config.limits.sizing import CARD_MAX_CONTEXT, Sizing, report_unread_limits
 from vllm_spyre.deployment import FP8, Placement
@@ -260,9 +260,11 @@ class _Sizer:
             fix = f"Use --num-gpu-blocks-override {room}" if room >= fewest else "Add memory"
             if base.encoder_cache_size > limits.max_model_len:
                 fix += ", lower --encoder-cache-size"
+            if budget.weights < base.memory:
+                fix += ", or lower --max-num-seqs or --max-num-batched-tokens"
             raise _TooLong(
                 f"Each rank needs {needed} for {limits.max_model_len} tokens of context, but has "
-                f"{gib(base.memory)}. {fix}, or lower --max-num-seqs or --max-num-batched-tokens."
+                f"{memory_of_a_rank(base)}. {fix}."
             )
         return blocks, source
 

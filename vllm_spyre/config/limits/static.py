@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from vllm_spyre.config.flags.given import Flags
 from vllm_spyre.config.limits.machine import Machine
-from vllm_spyre.config.limits.memory_budget import gib, memory_budget
+from vllm_spyre.config.limits.memory_budget import memory_budget, memory_of_a_rank
 from vllm_spyre.config.limits.profiles import Profile, static_entries
 from vllm_spyre.config.limits.sizing import CARD_MAX_CONTEXT, Sizing, report_unread_limits
 from vllm_spyre.deployment import Placement
@@ -134,5 +134,5 @@ def _check_memory(base: Placement, limits: ShapeLimits) -> None:
     fix = f"The shape {smaller} would fit." if smaller else "No smaller shape fits: add memory."
     raise ConfigError(
         f"With the shape {shape}, each rank needs {memory_budget(base, limits)}, but has "
-        f"{gib(base.memory)}. {fix}"
+        f"{memory_of_a_rank(base)}. {fix}"
     )

@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
 from math import isfinite
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 
 from vllm_spyre.backend.sendnn.cards import named_cards
 from vllm_spyre.backend.sendnn.manifest import installed_versions
-from vllm_spyre.backend.sendnn.variables import compiler_variables
+from vllm_spyre.backend.sendnn.variables import SIMULATOR, compiler_variables
 from vllm_spyre.config.limits.costs import Setup, save_costs
 from vllm_spyre.config.limits.memory_budget import memory_budget
 from vllm_spyre.config.limits.unlisted import evidence_for
@@ -159,6 +160,16 @@ def _outlook(deployment: Deployment) -> str:
     return "OK: nothing found that would stop a start."
 
 
+def _needs_of_the_host(findings: dict[str, Any], deployment: Deployment) -> Iterator[str]:
+    """What --for-card cannot judge, and is easy to overlook."""
+    if not deployment.backend.needs_sendnn:
+        return
+    if (engines := deployment.engines_on_host) > 1:
+        yield f"  {engines} engines need {engines * deployment.tensor_parallel} cards in one host."
+    if findings["compiler_variables"].get("FLEX_COMPUTE") == SIMULATOR:
+        yield "  Set FLEX_COMPUTE=SENTIENT to use cards, and not IBM's simulator."
+
+
 def _as_text(findings: dict[str, Any], deployment: Deployment) -> str:
     packages = [f"{name} {version or '-'}" for name, version in findings["packages"].items()]
     lists = {
@@ -174,6 +185,7 @@ def _as_text(findings: dict[str, Any], deployment: Deployment) -> str:
             f"Judging {findings['judging']}",
             f"Packages: {', '.join(packages)}",
             f"Cards: {', '.join(findings['cards']) or 'none named by the environment'}",
+            *_needs_of_the_host(findings, deployment),
             f"Model: {findings['architecture']} on {deployment.tensor_parallel} rank(s)",
             f"Evidence on the card's path: {findings['evidence']}",
             f"Profile: {deployment.profile or 'none'}",

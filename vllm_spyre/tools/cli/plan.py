@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
+from itertools import count
 from pathlib import Path
 
 from tqdm import tqdm
@@ -153,11 +154,13 @@ def _suggest(
     args: argparse.Namespace, card: CardConfig, source: CostSource, trace: Sequence[Entry]
 ) -> tuple[dict, str]:
     present, replicas = card.deployment, args.data_parallel_size
+    numbers = count(1)
 
     def evaluate(choice: Choice) -> Report | None:
         if isinstance(trial := try_planned_config(args, choice), str):
             return None
-        return Report.of(_replay(trial, source, trace, replicas, "Searching"), trace)
+        title = f"Trying setting {next(numbers)} (--limit makes this quicker)"
+        return Report.of(_replay(trial, source, trace, replicas, title), trace)
 
     suggester = Suggester(evaluate, timed=rate_of(trace) is not None)
     if present.mode.is_paged:

@@ -25,6 +25,7 @@ ANSWER_KEYS = (
     *("cards", "replicas", "tensor_parallel_size", "flags", "variables", "command", "report"),
     *("highest_request_rate", "decided_by", "average_load", "with_a_spare"),
 )
+SEVERAL_HOSTS = "\nThat puts every replica on one host. For several hosts, see docs/deployment.md."
 
 
 def answer_as_json(best: Answer, served: Choice, model: str, source: CostSource) -> dict[str, Any]:
@@ -95,7 +96,7 @@ def as_text(model: str, search: Search, source: CostSource, data: dict[str, Any]
             f"They meet the targets up to {data['highest_request_rate']:.3g} requests a second.",
             _reasons(best, data),
             f"Serve with this, beside any other flags and variables that you gave:\n"
-            f"  {data['command']}",
+            f"  {data['command']}" + (SEVERAL_HOSTS if best.replicas > 1 else ""),
             best.replay.report.as_text(best.trials.costs, source, deployment.mode),
         ]
     else:
@@ -122,8 +123,8 @@ def _reasons(best: Answer, data: dict[str, Any]) -> str:
         and miss.why + (" there, which decides the count" if miss.stretch else ""),
         "Average load": f"{data['average_load']['cards']} card(s) would do, if the requests came "
         "evenly",
-        "With a spare": f"{spare['cards']} card(s) meet the targets while a replica is down, and "
-        f"otherwise up to about {spare['highest_request_rate']:.3g} requests a second",
+        "With a spare": f"{spare['cards']} card(s) let one replica fail. With all of them up, "
+        f"they serve about {spare['highest_request_rate']:.3g} requests a second",
     }
     return "\n".join(f"{label:18}{text}" for label, text in lines.items() if text)
 

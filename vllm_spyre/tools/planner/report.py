@@ -211,7 +211,8 @@ class Report:
             "Costs": source.about,
             "Drafter": self.drafts.times() if self.drafts else "",
             "Card time": f"{self.modelled_seconds:,.1f} s{together}, "
-            f"in {self.modelled_elapsed_seconds:,.1f} s from first arrival to last token",
+            f"in {self.modelled_elapsed_seconds:,.1f} s{_hours(self.modelled_elapsed_seconds)} "
+            "from first arrival to last token",
             "First token" if mode.generates else "Answer": _spread(
                 self.modelled_first_token_seconds
             ),
@@ -225,6 +226,10 @@ class Report:
 
 def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
+
+
+def _hours(seconds: float) -> str:
+    return f" ({seconds / 3600:,.1f} hours)" if seconds >= 3600 else ""
 
 
 def _lines(figures: Mapping[str, str | bool]) -> list[str]:

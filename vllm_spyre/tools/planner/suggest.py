@@ -102,6 +102,7 @@ class Suggester:
             f"  {duration(trial.report.token_gap_p99):>13}"
             for trial in trials
         ]
+        lines.append(f"* is the choice. A saving of under {MIN_SAVING - 1:.0%} does not count.")
         return "\n".join(lines)
 
     def _responsive(self, trials: Iterable[Trial | None]) -> list[Trial]:
