@@ -14,6 +14,7 @@ pytestmark = pytest.mark.quick
     [
         ("Nein.", None, ["prompt", "repetition_detection"], "`repetition_detection` or `prompt`"),
         ("Nein.", "logprobs", ["logprobs", "top_logprobs"], "`top_logprobs`"),
+        ("Nein.", "max_tokens", ["max_tokens", "max_completion_tokens"], "`max_completion_tokens`"),
         ("The model says no.", None, ["model", "input"], "`input`"),
         ("Lower top_k.", None, ["prompt", "tools", "top_k"], None),
         ("Nein.", "prompt", ["prompt", "tools"], None),

@@ -77,6 +77,11 @@ def test_fuzzing_generation(server, route):
     assert_survives_fuzzing(server, route)
 
 
+def test_a_prompt_that_fills_the_context_is_blamed(server):
+    assert COMPLETIONS.judge(server, {"prompt": [1] * 511}) == "served"
+    assert COMPLETIONS.judge(server, {"prompt": [1] * 512}) == "refused"
+
+
 def test_fuzzing_pooling(tmp_path):
     with serve(save_encoder(tmp_path, "BertModel"), backend="emulator") as server:
         for route in POOLING_ROUTES:

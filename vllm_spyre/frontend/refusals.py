@@ -14,6 +14,8 @@ _QUOTATIONS = {
     re.compile(r", value=.{48,}", re.DOTALL): ")",
     re.compile(r"\[[^\[\]\n]{100,}(\]|$)"): f"[{_CUT}]",
 }
+# vLLM lowers max_tokens to what the context has left, and then blames the client for a 0.
+_NO_ROOM = "max_tokens must be at least 1, got 0."
 _INPUTS = ("prompt", "messages", "input", "query", "documents")
 # vLLM renames or unpacks these before it checks them, so its refusals do not name them.
 _RENAMED = """structured_outputs response_format tools vllm_xargs kv_transfer_params
@@ -45,6 +47,11 @@ def word_refusal(reply: bytes, sent: Collection[str]) -> bytes:
     named = {*words.difference(_INPUTS, ["model"]), error.get("param")}.intersection(sent)
     if "top_logprobs" in sent:  # which vLLM calls logprobs, a field that a chat has too
         named.discard("logprobs")
+    if "max_completion_tokens" in sent:  # which takes the place of max_tokens
+        named.discard("max_tokens")
+    if error["message"].startswith(_NO_ROOM):
+        named.discard("max_tokens")
+        error["message"] += " A prompt that fills the whole context also gives this: shorten it."
     suspects = [f"`{field}`" for field in (*_RENAMED, *_INPUTS) if field in sent]
     if suspects and not named:
         error["message"] += f" (Check {' or '.join(suspects)}.)"
