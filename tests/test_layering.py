@@ -38,7 +38,7 @@ LAYERS = [
     {"models"},
     {"deployment"},
     {"settings", "shapes", "host"},
-    {"errors", "log"},
+    {"errors", "garbage", "log"},
 ]
 DEPTH = {layer: depth for depth, row in enumerate(LAYERS) for layer in row}
 

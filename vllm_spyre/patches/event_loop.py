@@ -21,6 +21,7 @@ from vllm_spyre.frontend.request_budget import current_budget
 # One thread, since each takes a copy of the tokenizer.
 _logprobs_thread = ThreadPoolExecutor(1, "logprobs")
 _REPLY_SECONDS = 0.05  # from a request's last output to the building of its reply
+_CLOSING_SECONDS = 3  # the last events of a stream of /v1/responses each repeat its whole reply
 _JSON: TypeAdapter[Any] = TypeAdapter(Any)
 
 
@@ -84,7 +85,9 @@ def _pause_collection() -> None:
     """The collector would triple the time that the loop takes to build a reply of logprobs."""
     if gc.isenabled():
         gc.disable()
-        asyncio.get_running_loop().call_later(_REPLY_SECONDS, gc.enable)
+        budget = current_budget.get()
+        seconds = _CLOSING_SECONDS if budget and budget.ends_with_the_whole else _REPLY_SECONDS
+        asyncio.get_running_loop().call_later(seconds, gc.enable)
 
 
 def defer_reply(

@@ -10,6 +10,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm_spyre.frontend.http_quota import current_exchange
 from vllm_spyre.frontend.quota import Ticket
 from vllm_spyre.frontend.request_budget import current_budget
+from vllm_spyre.garbage import pace_collections
 
 
 def look_ahead(check: Any, client: AsyncLLM, n: int = 1, request_id: str | None = None) -> None:
@@ -52,6 +53,7 @@ class Meter:
         if (exchange := current_exchange.get()) and name not in self._sequences:
             self._sequences[name] = exchange.ticket, processor.request_states[name]
             exchange.ticket.sequence_began()
+        pace_collections(len(self._sequences))
 
     def count(self, process: Any, processor: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         ours, cut_short = {}, []
@@ -71,6 +73,7 @@ class Meter:
             if name not in processor.request_states:
                 del self._sequences[name]
                 ticket.sequence_ended()
+        pace_collections(len(self._sequences))
         return result
 
     def abort(self, abort: Any, *args: Any, **kwargs: Any) -> Any:
@@ -81,6 +84,7 @@ class Meter:
                 if state.is_prefilling:
                     ticket.prompt_aborted(state.prompt_len)
                 ticket.sequence_ended()
+        pace_collections(len(self._sequences))
         return aborted
 
 

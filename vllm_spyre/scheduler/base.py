@@ -30,6 +30,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_spyre import host
 from vllm_spyre.deployment import Costs, Deployment
+from vllm_spyre.garbage import pace_collections
 from vllm_spyre.grammars.pool import GrammarPool
 from vllm_spyre.scheduler.admission import Admission
 from vllm_spyre.scheduler.fairness import Fairness
@@ -148,6 +149,7 @@ class PlannedScheduler(Scheduler):
         return self.carry_out(self.begin_step())
 
     def begin_step(self) -> StepPlan:
+        pace_collections(len(self.requests))
         self._progress.begin_step()
         self.fairness.begin_step(self.running)
         self.admission.begin_step(self.running, self.queue)
@@ -257,6 +259,7 @@ class PlannedScheduler(Scheduler):
         if request.request_id not in self.requests:
             self.admission.add(request)
         super().add_request(request)
+        pace_collections(len(self.requests))
         if request.resumable:
             message = "Streaming input is not supported. Send each prompt whole."
             self.fail(request.request_id, CLIENT_ERROR, message)
