@@ -38,7 +38,7 @@ LAYERS = [
     {"models"},
     {"deployment"},
     {"settings", "shapes", "host"},
-    {"errors", "garbage", "log"},
+    {"errors", "log"},
 ]
 DEPTH = {layer: depth for depth, row in enumerate(LAYERS) for layer in row}
 

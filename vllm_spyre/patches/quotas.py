@@ -10,7 +10,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm_spyre.frontend.http_quota import current_exchange
 from vllm_spyre.frontend.quota import Ticket
 from vllm_spyre.frontend.request_budget import current_budget
-from vllm_spyre.garbage import pace_collections
+from vllm_spyre.scheduler.garbage import pace_collections
 
 
 def look_ahead(check: Any, client: AsyncLLM, n: int = 1, request_id: str | None = None) -> None:

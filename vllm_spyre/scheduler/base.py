@@ -30,10 +30,10 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_spyre import host
 from vllm_spyre.deployment import Costs, Deployment
-from vllm_spyre.garbage import pace_collections
 from vllm_spyre.grammars.pool import GrammarPool
 from vllm_spyre.scheduler.admission import Admission
 from vllm_spyre.scheduler.fairness import Fairness
+from vllm_spyre.scheduler.garbage import pace_collections
 from vllm_spyre.scheduler.grammar_masks import MaskScheduler
 from vllm_spyre.scheduler.messages import CLIENT_ERROR, Fault, StepReport
 from vllm_spyre.scheduler.prices import Prices
