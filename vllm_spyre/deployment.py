@@ -244,6 +244,10 @@ class Placement:
     encoder_cache_size: int = 0  # in image tokens, if it was asked for
 
     @property
+    def ranks_on_host(self) -> int:
+        return self.tensor_parallel * self.engines_on_host
+
+    @property
     def kept(self) -> Kept:
         """Every other quantised matrix is restored at load."""
         if self.backend.packs_weights and not self.restores_weights:

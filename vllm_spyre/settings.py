@@ -190,7 +190,7 @@ class Settings:
 
 
 _BY_FLAGS = "--max-num-seqs and --max-model-len replaced it"
-_ONE_POLICY = "the scheduler has one policy, which bounds every request's wait"
+_BOUNDED_WAIT = "the scheduler bounds every request's wait without it"
 _ON_METRICS = "timings are always logged at start-up and served on /metrics"
 _HOST_TOWER = "the vision tower runs on the CPU, in its own thread, once for each image"
 
@@ -206,11 +206,11 @@ WITHOUT_EFFECT = {
     "MAX_CONTEXT_LENGTH": _BY_FLAGS,
     "N_BLOCKS": "--num-gpu-blocks-override replaced it",
     "RM_PADDED_BLOCKS": "each call is always padded only to its longest context",
-    "MAX_WAITING_TIME_SECONDS": _ONE_POLICY,
-    "ENABLE_PREFILL_OPTIMIZATION": _ONE_POLICY,
-    "N_TOKENS_PREFILL_PRIO": _ONE_POLICY,
-    "PAUSING_ENABLED": _ONE_POLICY,
-    "LONG_OUT_PRIO": _ONE_POLICY,
+    "MAX_WAITING_TIME_SECONDS": _BOUNDED_WAIT,
+    "ENABLE_PREFILL_OPTIMIZATION": _BOUNDED_WAIT,
+    "N_TOKENS_PREFILL_PRIO": _BOUNDED_WAIT,
+    "PAUSING_ENABLED": _BOUNDED_WAIT,
+    "LONG_OUT_PRIO": _BOUNDED_WAIT,
     "CPU_MM_DTYPE": _HOST_TOWER,
     "MM_DEVICE": _HOST_TOWER,
     "ASYNC_MM_ENCODER": _HOST_TOWER,

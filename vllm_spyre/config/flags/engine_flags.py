@@ -14,7 +14,10 @@ REFUSED = {
     "pipeline_parallel_size": ("Pipeline parallel", f"{_ONE_GRAPH}; use --tensor-parallel-size"),
     "prefill_context_parallel_size": ("Context parallel", _ONE_GRAPH),
     "decode_context_parallel_size": ("Context parallel", _ONE_GRAPH),
-    "nnodes": ("An engine that spans hosts", "its cards share one host; use --data-parallel-size"),
+    "nnodes": (
+        "An engine that spans hosts",
+        "an engine's cards must all be in one host; for more engines, use --data-parallel-size",
+    ),
     "enable_dbo": ("Dual batch overlap", _ONE_GRAPH),
     "ubatch_size": ("Dual batch overlap", _ONE_GRAPH),
     "mm_encoder_only": ("An encoder-only instance", "the vision tower runs beside its decoder"),

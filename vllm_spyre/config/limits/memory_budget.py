@@ -30,7 +30,7 @@ def memory_of_a_rank(placement: Placement) -> str:
     """In words, for a refusal."""
     if placement.backend.has_own_memory:
         return gib(placement.memory)
-    ranks = placement.tensor_parallel * placement.engines_on_host
+    ranks = placement.ranks_on_host
     shared = f", which {ranks} ranks share" if ranks > 1 else ""
     return f"{gib(placement.memory)} of this host's free memory{shared}"
 

@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -71,6 +71,7 @@ def run(args: argparse.Namespace) -> int:
     if args.for_card:
         all_engines = Choice({name: getattr(args, name) for name in ONE_ENGINE})
         deployment = card_config(args, all_engines).deployment
+        deployment = replace(deployment, sources={**deployment.sources, "backend": "--for-card"})
     else:
         config = engine_config(args)
         deployment = Deployment.stored_in(config.additional_config)
@@ -165,7 +166,7 @@ def _needs_of_the_host(findings: dict[str, Any], deployment: Deployment) -> Iter
     if not deployment.backend.needs_sendnn:
         return
     if (engines := deployment.engines_on_host) > 1:
-        yield f"  {engines} engines need {engines * deployment.tensor_parallel} cards in one host."
+        yield f"  {engines} engines need {deployment.ranks_on_host} cards in one host."
     if findings["compiler_variables"].get("FLEX_COMPUTE") == SIMULATOR:
         yield "  Set FLEX_COMPUTE=SENTIENT to use cards, and not IBM's simulator."
 

@@ -59,7 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--costs",
         metavar="NAME|FILE",
         help=f"A preset ({', '.join(PRESETS)}), or a file from `check --run --save-costs`. The "
-        f"default is {ROOFLINE.name}, which is a best case. The flags below override its parts.",
+        f"default is {ROOFLINE.name}, which is a best case, or {KERNEL_TIMINGS.name} if the token "
+        "gap has a target. The flags below override its parts.",
     )
     for flag, meaning in {
         "--prefill-call-seconds": "The fixed time of a prefill call.",
