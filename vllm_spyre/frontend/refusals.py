@@ -21,6 +21,8 @@ _INPUTS = ("prompt", "messages", "input", "query", "documents")
 _RENAMED = """structured_outputs response_format tools vllm_xargs kv_transfer_params
     ec_transfer_params repetition_detection top_logprobs chat_template chat_template_kwargs
     max_completion_tokens use_beam_search truncate_prompt_tokens""".split()  # noqa: SIM905
+# It calls these by the name of another field, which the same request may have too.
+_CALLED = {"top_logprobs": "logprobs", "max_completion_tokens": "max_tokens"}
 
 
 def shorten(message: str) -> str:
@@ -45,10 +47,7 @@ def word_refusal(reply: bytes, sent: Collection[str]) -> bytes:
         error |= {"code": 400, "type": "BadRequestError"}
     # Prose may say "prompt" or "model" and not mean the field.
     named = {*words.difference(_INPUTS, ["model"]), error.get("param")}.intersection(sent)
-    if "top_logprobs" in sent:  # which vLLM calls logprobs, a field that a chat has too
-        named.discard("logprobs")
-    if "max_completion_tokens" in sent:  # which takes the place of max_tokens
-        named.discard("max_tokens")
+    named -= {alias for field, alias in _CALLED.items() if field in sent}
     if error["message"].startswith(_NO_ROOM):
         named.discard("max_tokens")
         error["message"] += " A prompt that fills the whole context also gives this: shorten it."
