@@ -41,7 +41,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import DPLBAsyncMPClient, MPClient
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.logprobs import LogprobsProcessor
-from vllm.v1.engine.output_processor import RequestOutputCollector
+from vllm.v1.engine.output_processor import RequestOutputCollector, RequestState
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager, backend_xgrammar
@@ -156,6 +156,11 @@ def test_beam_grammars(front_end, monkeypatch):
     constraint._backend = "xgrammar"
     with pytest.raises(Reached):
         unwrap(BeamSearchOfflineMixin._init_beam_search_structured_output)(llm, constraint, None)
+
+
+def test_sequence_records():
+    assert len(vars(Request("id", [1], SamplingParams(max_tokens=1), None))) > 30
+    assert not hasattr(RequestState, "__slots__")
 
 
 def test_parser_grammars(native_regex):

@@ -112,6 +112,15 @@ PATCHES = (
         },
     ),
     Patch(
+        "sequence_records",
+        Stage.PROCESS,
+        "The dicts of Request and RequestState take a third of a long queue's memory.",
+        {
+            "vllm.v1.request:Request.from_engine_core_request": "slots:build_with_slots",
+            f"{_ENGINE}.output_processor:RequestState.from_new_request": "slots:build_with_slots",
+        },
+    ),
+    Patch(
         "parser_grammars",
         Stage.SERVER,
         "Request and tool parsers have xgrammar read parts of a request, on the event loop.",
