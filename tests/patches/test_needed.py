@@ -50,6 +50,7 @@ from harness.adapters import save_adapter
 from harness.engines import SMALL, make_config
 from tests.support.balancers import engine_request, idle_balancer, make_idle
 from tests.support.callers import as_tenant
+from tests.support.hang_ups import outputs_held_after_a_hang_up
 from vllm_spyre.config.tenants import Tenant
 from vllm_spyre.patches.table import PATCHES
 
@@ -208,6 +209,10 @@ def test_stream_backlog():
         choice = CompletionOutput(0, "x", [token], None, None)
         collector.put(RequestOutput("id", "", [], None, [choice], finished=False))
     assert len(collector.get_nowait().outputs[0].token_ids) == 5000
+
+
+def test_abandoned_outputs():
+    assert outputs_held_after_a_hang_up(unwrap(merge_async_iterators)) >= 2
 
 
 def test_prompt_logprobs(front_end):

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import socket
+from functools import partial
 from http.client import HTTPConnection
 from itertools import groupby
 from types import SimpleNamespace
@@ -14,11 +15,13 @@ from starlette.responses import StreamingResponse
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
+from vllm.utils.async_utils import merge_async_iterators
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import AsyncMPClient
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from harness.commands import wait_for
+from tests.support.hang_ups import outputs_held_after_a_hang_up
 from vllm_spyre.frontend.http_turns import TURN_BYTES, TakeTurns
 from vllm_spyre.patches import streams
 
@@ -157,8 +160,9 @@ def test_aborts_take_turns(is_ours, most):
             await (
                 aborts.abort(abort, client, name, True) if is_ours else abort(client, name, True)
             )
-        for _ in range(200):
-            await asyncio.sleep(0)
+        async with asyncio.timeout(10):
+            while len(aborted) < 100:
+                await asyncio.sleep(0)
 
     assert most_between_turns(hang_up) == most
     assert aborted == list(map(str, range(100)))
@@ -197,3 +201,8 @@ def test_a_sleeping_reader_gets_the_same_stream_and_one_that_leaves_is_dropped(s
     gauges = ("vllm:num_requests_waiting", "vllm:num_requests_running")
     wait_for(lambda: not any(map(server.metric, gauges)))
     assert server.metric("vllm:generation_tokens_total") < 1600 + 200 * 400
+
+
+def test_a_hang_up_frees_the_outputs_of_a_batch_at_once():
+    merge = partial(streams.merge_and_release, inspect.unwrap(merge_async_iterators))
+    assert outputs_held_after_a_hang_up(merge) == 0

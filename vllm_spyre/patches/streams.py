@@ -1,7 +1,10 @@
 """Patches on the way out of the engine: for slow readers, mass hang-ups and a server that stops."""
 
 import asyncio
+import traceback
 from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
@@ -14,6 +17,8 @@ from vllm.v1.engine.output_processor import RequestOutputCollector
 from vllm_spyre.frontend.drain import DRAINS
 
 PIECE_ENTRIES = 1024  # tokens and logprobs, which a route turns into events in about 10 ms
+# The engine takes no step until its input is empty, so aborts must come slower than it ends them.
+_ABORT_SECONDS = 0.001
 
 
 def drain_first(shutdown: Any, client: AsyncLLM, timeout: float | None = None) -> None:
@@ -88,10 +93,27 @@ class AbortsInTurn:
     async def _work(self) -> None:
         while self._backlog:
             await self._backlog.popleft()()
-            await asyncio.sleep(0)
+            await asyncio.sleep(_ABORT_SECONDS)
 
 
 abort_in_turn = AbortsInTurn().abort
+
+
+async def merge_and_release(merge: Any, *streams: Any) -> AsyncIterator[Any]:
+    """vLLM's frame and its tasks refer to each other. After a hang-up, that would keep all the
+    request's outputs for a full garbage collection, which stops every stream."""
+    merged = merge(*streams)
+    frame = merged.ag_frame
+    try:
+        async with aclosing(merged):
+            async for output in merged:
+                yield output
+    except asyncio.CancelledError as hang_up:
+        # Its traceback has the frames of asyncio.wait, which hold the tasks too.
+        traceback.clear_frames(hang_up.__traceback__)
+        raise
+    finally:
+        frame.clear()
 
 
 def end_background_response(serving: Any, response_id: str, task: asyncio.Task[None]) -> None:

@@ -171,6 +171,12 @@ PATCHES = (
         {f"{_ENGINE}.async_llm:RequestOutputCollector": "streams:PiecewiseCollector"},
     ),
     Patch(
+        "abandoned_outputs",
+        Stage.SERVER,
+        "A batch whose client hung up stays in memory until a full garbage collection.",
+        {"vllm.utils.async_utils:merge_async_iterators": "streams:merge_and_release"},
+    ),
+    Patch(
         "prompt_logprobs",
         Stage.SERVER,
         "A prompt's logprobs are decoded on the event loop, once for each of its n completions.",
