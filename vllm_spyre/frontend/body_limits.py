@@ -83,7 +83,7 @@ def judge(
     budget.prompts, budget.is_batch = prompts, prompts > 1
     budget.cache_salt = _salt(body)
     budget.is_chat = "messages" in body or "input" in body or "prompt" not in body
-    budget.ends_with_the_whole = "input" in body
+    budget.is_responses = "input" in body
     budget.max_tokens_is_open = not any(_setting(body, name) for name in _MAX_TOKENS_FIELDS)
     budget.wants_floats = _wants_floats(body)
     budget.openings = size.openings

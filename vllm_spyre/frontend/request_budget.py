@@ -46,7 +46,7 @@ class Budget:
     queue_tokens: int | None = None  # --max-num-queued-tokens
     cache_salt: str | None = None
     is_chat: bool = False
-    ends_with_the_whole: bool = False  # as a stream of /v1/responses does
+    is_responses: bool = False  # /v1/responses, whose streams end with the whole reply
     max_tokens_is_open: bool = False
     given: set[str] = field(default_factory=set)  # the fields that the client set
     wants_floats: bool = False  # as JSON numbers
@@ -119,7 +119,7 @@ class Budget:
             )
 
     def _logprobs_of(self, params: SamplingParams) -> Allowance:
-        if params.output_kind == RequestOutputKind.DELTA and not self.ends_with_the_whole:
+        if params.output_kind == RequestOutputKind.DELTA and not self.is_responses:
             return STREAMED_LOGPROBS
         return CHAT_LOGPROBS if self.is_chat else LOGPROBS
 

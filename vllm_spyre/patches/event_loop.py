@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import gc
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -12,16 +11,18 @@ from types import SimpleNamespace
 from typing import Any
 
 from pydantic import TypeAdapter
+from vllm.entrypoints.openai.completion.protocol import CompletionResponse
 from vllm.outputs import RequestOutput
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
 from vllm_spyre.frontend.refusals import shorten
 from vllm_spyre.frontend.request_budget import current_budget
+from vllm_spyre.scheduler.garbage import pause_collections
 
 # One thread, since each takes a copy of the tokenizer.
 _logprobs_thread = ThreadPoolExecutor(1, "logprobs")
 _REPLY_SECONDS = 0.05  # from a request's last output to the building of its reply
-_CLOSING_SECONDS = 3  # the last events of a stream of /v1/responses each repeat its whole reply
+_RESPONSES_SECONDS = 3  # that route builds, writes and repeats its reply over several turns
 _JSON: TypeAdapter[Any] = TypeAdapter(Any)
 
 
@@ -58,7 +59,7 @@ async def _resolve(result: Any) -> Any:
     if not isinstance(result, _Deferred):
         return result
     value = await asyncio.get_running_loop().run_in_executor(_logprobs_thread, result.work)
-    _pause_collection()
+    _pause_for_reply()
     return value
 
 
@@ -77,24 +78,38 @@ async def decode_in_thread(
         async for output in outputs:
             output.prompt_logprobs = await _resolve(output.prompt_logprobs)
             if output.finished and any(choice.logprobs for choice in output.outputs):
-                _pause_collection()
+                _pause_for_reply()
             yield output
 
 
-def _pause_collection() -> None:
+def _pause_for_reply() -> None:
     """The collector would triple the time that the loop takes to build a reply of logprobs."""
-    if gc.isenabled():
-        gc.disable()
-        budget = current_budget.get()
-        seconds = _CLOSING_SECONDS if budget and budget.ends_with_the_whole else _REPLY_SECONDS
-        asyncio.get_running_loop().call_later(seconds, gc.enable)
+    budget = current_budget.get()
+    pause_collections(_RESPONSES_SECONDS if budget and budget.is_responses else _REPLY_SECONDS)
+
+
+class _WrittenReply(CompletionResponse):
+    """A reply that is already JSON. vLLM's route hands its `model_dump()` to `render_json`."""
+
+    _json: bytes
+
+    def model_dump(self, **_: Any) -> Any:
+        return self._json
+
+
+def _written(reply: CompletionResponse) -> _WrittenReply:
+    fields = reply.model_copy(update={"choices": []}).model_dump()
+    written = _WrittenReply.model_construct(**fields)
+    # The encoder holds the GIL, except while it asks a generator for the next choice.
+    written._json = _JSON.dump_json(fields | {"choices": (choice for choice in reply.choices)})
+    return written
 
 
 def defer_reply(
     build: Any, serving: Any, outputs: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
     reply = partial(build, serving, outputs, request, *args, **kwargs)
-    return reply() if request.logprobs is None else _Deferred(reply)
+    return reply() if request.logprobs is None else _Deferred(lambda: _written(reply()))
 
 
 async def reply_in_thread(complete: Any, *args: Any, **kwargs: Any) -> Any:
@@ -118,6 +133,16 @@ async def chat_reply_in_thread(
     )
 
 
+async def rest_after_reply(
+    build: Any, serving: Any, request: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A reply of /v1/responses can only be built on the loop. Others run before it is written."""
+    reply = await build(serving, request, *args, **kwargs)
+    if request.is_include_output_logprobs():
+        await asyncio.sleep(_REPLY_SECONDS)
+    return reply
+
+
 def render_json(render: Any, response: Any, content: Any) -> bytes:
     """The standard library takes several times as long over logprobs."""
-    return _JSON.dump_json(content)
+    return content if isinstance(content, bytes) else _JSON.dump_json(content)

@@ -196,6 +196,9 @@ PATCHES = (
             f"{_COMPLETIONS}.create_completion": "event_loop:reply_in_thread",
             f"{_ROUTES}.openai.chat_completion.serving:"
             "OpenAIServingChat.chat_completion_full_generator": "event_loop:chat_reply_in_thread",
+            f"{_ROUTES}.openai.responses.serving:OpenAIServingResponses.responses_full_generator": (
+                "event_loop:rest_after_reply"
+            ),
             "starlette.responses:JSONResponse.render": "event_loop:render_json",
         },
     ),

@@ -1,5 +1,6 @@
-"""Keeps Python's garbage collector from stopping a process that holds a long queue."""
+"""Keeps Python's garbage collector from stopping a process that many clients share."""
 
+import asyncio
 import gc
 
 LONG_QUEUE = 4096  # sequences
@@ -14,3 +15,10 @@ def pace_collections(queued: int) -> None:
     young, middle, full = gc.get_threshold()
     if (is_long := queued >= LONG_QUEUE) != (full == _RARE):
         gc.set_threshold(young, middle, _RARE if is_long else _USUAL)
+
+
+def pause_collections(seconds: float) -> None:
+    """A pause is never extended, so that steady traffic cannot keep the collector off."""
+    if gc.isenabled():
+        gc.disable()
+        asyncio.get_running_loop().call_later(seconds, gc.enable)
