@@ -7,6 +7,7 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 from vllm.entrypoints.openai.completion import protocol
+from vllm.entrypoints.openai.responses.protocol import ResponsesResponse
 from vllm.logprobs import Logprob
 
 from vllm_spyre.patches import event_loop
@@ -38,13 +39,22 @@ def test_a_completion_written_in_a_thread_is_vllms_own_json():
     assert asyncio.run(route()).decode() == vllms
 
 
-@pytest.mark.parametrize("has_logprobs", [True, False])
-def test_others_run_between_building_and_writing_a_response_with_logprobs(has_logprobs):
-    request = SimpleNamespace(is_include_output_logprobs=lambda: has_logprobs)
+def response_of(tokens):
+    return ResponsesResponse.model_construct(usage=SimpleNamespace(output_tokens=tokens))
 
-    async def route():
-        asyncio.get_running_loop().call_soon(another_client := Mock())
-        reply = await event_loop.rest_after_reply(AsyncMock(return_value="reply"), None, request)
-        return reply, another_client.called
 
-    assert asyncio.run(route()) == ("reply", has_logprobs)
+@pytest.mark.parametrize(
+    ("has_logprobs", "reply", "rests"),
+    [
+        (True, response_of(9000), [0.05]),
+        (True, response_of(9), [0.00005]),
+        (False, response_of(9000), []),
+        (True, "an error", []),
+    ],
+)
+def test_the_loop_rests_after_a_response_by_its_logprobs(monkeypatch, has_logprobs, reply, rests):
+    monkeypatch.setattr(event_loop.asyncio, "sleep", sleep := AsyncMock())
+    request = SimpleNamespace(is_include_output_logprobs=lambda: has_logprobs, top_logprobs=9)
+    route = event_loop.rest_after_reply(AsyncMock(return_value=reply), None, request)
+    assert asyncio.run(route) is reply
+    assert [call.args[0] for call in sleep.await_args_list] == pytest.approx(rests)

@@ -12,17 +12,19 @@ from typing import Any
 
 from pydantic import TypeAdapter
 from vllm.entrypoints.openai.completion.protocol import CompletionResponse
+from vllm.entrypoints.openai.responses.protocol import ResponsesResponse
 from vllm.outputs import RequestOutput
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
 from vllm_spyre.frontend.refusals import shorten
-from vllm_spyre.frontend.request_budget import current_budget
+from vllm_spyre.frontend.request_budget import CHAT_LOGPROBS, current_budget
 from vllm_spyre.scheduler.garbage import pause_collections
 
 # One thread, since each takes a copy of the tokenizer.
 _logprobs_thread = ThreadPoolExecutor(1, "logprobs")
 _REPLY_SECONDS = 0.05  # from a request's last output to the building of its reply
 _RESPONSES_SECONDS = 3  # that route builds, writes and repeats its reply over several turns
+_REST_SECONDS = 0.05  # after a reply with as many logprobs as a chat may have
 _JSON: TypeAdapter[Any] = TypeAdapter(Any)
 
 
@@ -138,8 +140,9 @@ async def rest_after_reply(
 ) -> Any:
     """A reply of /v1/responses can only be built on the loop. Others run before it is written."""
     reply = await build(serving, request, *args, **kwargs)
-    if request.is_include_output_logprobs():
-        await asyncio.sleep(_REPLY_SECONDS)
+    if request.is_include_output_logprobs() and isinstance(reply, ResponsesResponse):
+        logprobs = reply.usage.output_tokens * (1 + request.top_logprobs)
+        await asyncio.sleep(_REST_SECONDS * logprobs / CHAT_LOGPROBS.most)
     return reply
 
 
