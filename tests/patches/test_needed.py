@@ -212,7 +212,7 @@ def test_stream_backlog():
 
 
 def test_abandoned_outputs():
-    assert outputs_held_after_a_hang_up(unwrap(merge_async_iterators)) >= 2
+    assert outputs_held_after_a_hang_up(unwrap(merge_async_iterators)) > 1
 
 
 def test_prompt_logprobs(front_end):

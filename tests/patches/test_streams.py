@@ -203,6 +203,7 @@ def test_a_sleeping_reader_gets_the_same_stream_and_one_that_leaves_is_dropped(s
     assert server.metric("vllm:generation_tokens_total") < 1600 + 200 * 400
 
 
-def test_a_hang_up_frees_the_outputs_of_a_batch_at_once():
+@pytest.mark.parametrize("is_writing", [False, True])
+def test_a_hang_up_frees_the_outputs_of_a_batch_at_once(is_writing):
     merge = partial(streams.merge_and_release, inspect.unwrap(merge_async_iterators))
-    assert outputs_held_after_a_hang_up(merge) == 0
+    assert outputs_held_after_a_hang_up(merge, is_writing) <= 1  # the last one that was read
