@@ -23,6 +23,7 @@ from vllm.v1.engine.output_processor import RequestOutputCollector
 from harness.commands import wait_for
 from tests.support.hang_ups import outputs_held_after_a_hang_up
 from vllm_spyre.frontend.http_turns import TURN_BYTES, TakeTurns
+from vllm_spyre.frontend.request_budget import Budget, current_budget
 from vllm_spyre.patches import streams
 
 TOKENS, WIDTH = 2000, 21
@@ -166,6 +167,22 @@ def test_aborts_take_turns(is_ours, most):
 
     assert most_between_turns(hang_up) == most
     assert aborted == list(map(str, range(100)))
+
+
+def test_an_abort_does_not_wait_for_those_of_a_batch():
+    aborts, abort = streams.AbortsInTurn(), AsyncMock()
+
+    async def hang_up(budgets):
+        for budget, names in zip(budgets, ("abc", "x"), strict=True):
+            current_budget.set(budget)
+            for name in names:
+                await aborts.abort(abort, None, name, True)
+        async with asyncio.timeout(10):
+            while abort.await_count < 4:
+                await asyncio.sleep(0)
+
+    asyncio.run(hang_up([Budget(), Budget()]))
+    assert [call.args[1] for call in abort.await_args_list] == ["a", "x", "b", "c"]
 
 
 def test_a_sleeping_reader_gets_the_same_stream_and_one_that_leaves_is_dropped(serve):

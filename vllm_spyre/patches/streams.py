@@ -15,6 +15,7 @@ from vllm.v1.engine.core_client import AsyncMPClient
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from vllm_spyre.frontend.drain import DRAINS
+from vllm_spyre.frontend.request_budget import current_budget
 
 PIECE_ENTRIES = 1024  # tokens and logprobs, which a route turns into events in about 10 ms
 # The engine takes no step until its input is empty, so aborts must come slower than it ends them.
@@ -73,11 +74,12 @@ def _entries(output: RequestOutput) -> int:
 class AbortsInTurn:
     """vLLM aborts all the prompts of a request at once. Others get a turn between any two.
 
-    A task of its own does so, since the one that asks has been cancelled, and cannot wait.
+    A task of its own does so, since the one that asks has been cancelled, and cannot wait. It takes
+    the requests in turn, so that a small one does not run on while a large batch is dropped.
     """
 
     def __init__(self) -> None:
-        self._backlog: deque[Any] = deque()
+        self._backlogs: dict[int, deque[Any]] = {}  # one for each HTTP request
         self._worker: asyncio.Task[None] | None = None
 
     async def abort(
@@ -86,13 +88,18 @@ class AbortsInTurn:
         if not internal:  # its caller may use the id again at once
             await abort(client, request_id)
             return
-        self._backlog.append(partial(abort, client, request_id, internal))
+        backlog = self._backlogs.setdefault(id(current_budget.get()), deque())
+        backlog.append(partial(abort, client, request_id, internal))
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
 
     async def _work(self) -> None:
-        while self._backlog:
-            await self._backlog.popleft()()
+        while self._backlogs:
+            backlog = self._backlogs.pop(request := next(iter(self._backlogs)))
+            abort = backlog.popleft()
+            if backlog:
+                self._backlogs[request] = backlog
+            await abort()
             await asyncio.sleep(_ABORT_SECONDS)
 
 
